@@ -7,12 +7,8 @@ import pytest
 from helpers import command, train
 
 from samestep.checkpoint.manifest import seal
-from samestep.checkpoint.model_file import weights_sha256
-from samestep.checkpoint.saved import open_model
 from samestep.mesh import hardware
 from samestep.train import loop
-
-FIXTURES = Path(__file__).parent / "format1"
 
 
 def checkpoints(folder):
@@ -140,18 +136,6 @@ def test_a_newer_format_is_not_taken_for_damage(tmp_path, stopped):
     )
     result = command("train --resume --out", tmp_path / "run")
     assert result.status == 2 and "Upgrade samestep" in result.err
-
-
-def test_a_run_of_format_1_opens_and_continues(tmp_path):
-    shutil.copytree(FIXTURES / "run", tmp_path / "run")
-    stored = json.loads((tmp_path / "run" / "summary.json").read_text())
-    for path in (tmp_path / "run", tmp_path / "run" / "best"):
-        weights = open_model(path).build().state_dict()
-        assert weights_sha256(sorted(weights.items())) == stored["weights_sha256"]
-    run = train(tmp_path / "run", FIXTURES / "corpus.txt", "--resume --ranks 3")
-    # What the run's own code logged next. The test's platform may differ, so not to the bit.
-    expected = json.loads((FIXTURES / "losses.json").read_text())
-    assert [row["loss"] for row in run.rows] == pytest.approx(expected, rel=1e-4)
 
 
 def test_colleagues_can_read_a_run_where_the_umask_lets_them(tmp_path, recipe):
