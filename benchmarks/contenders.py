@@ -19,9 +19,9 @@ from samestep.mesh import hardware
 from samestep.mesh.launch import launch
 from samestep.mesh.mesh import Mesh, connect
 from samestep.models.transformer import Transformer
-from samestep.train.job import connect_for
-from samestep.train.plan import Plan, Request, make_plan
-from samestep.train.trainer import Trainer
+from samestep.run.job import connect_for
+from samestep.run.spec import Request, RunSpec, resolve_run
+from samestep.run.trainer import Trainer
 
 PRODUCT_SHAPE, PRODUCTS = (1024, 1024, 1024), 100
 
@@ -51,26 +51,26 @@ def serve(mesh: Mesh, step: Callable[[], object], idle: int = 0) -> None:
                 print(json.dumps({name: max(rank[name] for rank in everyone) for name in mine}), flush=True)
 
 
-def ours(plan: Plan) -> None:
-    with connect_for(plan) as mesh:
+def ours(spec: RunSpec) -> None:
+    with connect_for(spec) as mesh:
         idle = memory("VmRSS")
-        trainer = Trainer(plan, mesh)
+        trainer = Trainer(spec, mesh)
         trainer.initialise()
         serve(mesh, trainer.step, idle)
 
 
-def plain(plan: Plan) -> None:
+def plain(spec: RunSpec) -> None:
     torch.set_num_threads(hardware.cores())
-    shape, kernels = plan.config.model, plan.config.kernels
+    shape, kernels = spec.config.model, spec.config.kernels
     model = plain_gpt.Gpt(shape.vocab_size, shape.dim, shape.heads, shape.layers, shape.seq)
-    tokens = torch.from_numpy(plan.corpus.tokens.astype("int64"))
-    serve(Mesh(), plain_gpt.stepper(model, tokens, plan.config.step.sequences, kernels.bf16, kernels.compile))
+    tokens = torch.from_numpy(spec.corpus.tokens.astype("int64"))
+    serve(Mesh(), plain_gpt.stepper(model, tokens, spec.config.step.sequences, kernels.bf16, kernels.compile))
 
 
 class Loss(nn.Module):
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, spec: RunSpec) -> None:
         super().__init__()
-        self.model = Transformer(plan.model, flash=plan.config.kernels.flash)
+        self.model = Transformer(spec.model, flash=spec.config.kernels.flash)
         for name, parameter in self.model.named_parameters():
             parameter.data = self.model.initial(name, parameter.shape, torch.Generator().manual_seed(0))
 
@@ -90,11 +90,11 @@ class InBf16(nn.Module):
         return torch.func.functional_call(self.inner, cast, rows, tie_weights=False)
 
 
-def wrapped_step(plan: Plan, mesh: Mesh, model: nn.Module) -> Callable[[], float]:
+def wrapped_step(spec: RunSpec, mesh: Mesh, model: nn.Module) -> Callable[[], float]:
     """Each rank takes its whole share of the batch at once."""
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
-    batch = plan.config.step.sequences
-    source, share, steps = BatchSource(plan.split()[0], batch, 0), batch // mesh.size, iter(range(1, 10**9))
+    batch = spec.config.step.sequences
+    source, share, steps = BatchSource(spec.split()[0], batch, 0), batch // mesh.size, iter(range(1, 10**9))
 
     def step() -> float:
         loss = model(torch.from_numpy(source.rows(next(steps), mesh.rank * share, (mesh.rank + 1) * share)))
@@ -107,31 +107,31 @@ def wrapped_step(plan: Plan, mesh: Mesh, model: nn.Module) -> Callable[[], float
     return step
 
 
-def ddp(plan: Plan, keep_memory: bool = True) -> None:
+def ddp(spec: RunSpec, keep_memory: bool = True) -> None:
     if keep_memory:
         hardware.keep_freed_memory()
     with connect(shared_memory=False, timeout=1e5) as mesh:
-        model = InBf16(Loss(plan)) if plan.config.kernels.bf16 else Loss(plan)
+        model = InBf16(Loss(spec)) if spec.config.kernels.bf16 else Loss(spec)
         wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-        serve(mesh, wrapped_step(plan, mesh, wrapped))
+        serve(mesh, wrapped_step(spec, mesh, wrapped))
 
 
-def fsdp(plan: Plan) -> None:
+def fsdp(spec: RunSpec) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     hardware.keep_freed_memory()
     with connect(shared_memory=False, timeout=1e5) as mesh:
-        model, grid = Loss(plan), init_device_mesh("cpu", (mesh.size,))
-        dtype = torch.bfloat16 if plan.config.kernels.bf16 else torch.float32
+        model, grid = Loss(spec), init_device_mesh("cpu", (mesh.size,))
+        dtype = torch.bfloat16 if spec.config.kernels.bf16 else torch.float32
         policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         for module in (*model.model.model.layers, model):
             # Keeping the gathered weights is FSDP2's fastest setting, and the one nearest to ZeRO-1.
             fully_shard(module, mesh=grid, mp_policy=policy, reshard_after_forward=False)
-        serve(mesh, wrapped_step(plan, mesh, model))
+        serve(mesh, wrapped_step(spec, mesh, model))
 
 
-def products(plan: Plan) -> None:
+def products(spec: RunSpec) -> None:
     """A step is `PRODUCTS` large bf16 matrix products on every rank."""
     hardware.keep_freed_memory()
     with connect(timeout=1e5) as mesh:
@@ -144,7 +144,7 @@ KINDS: dict[str, Any] = {
     "ours": ours,
     "plain": plain,
     "ddp": ddp,
-    "ddp-lean": lambda plan: ddp(plan, keep_memory=False),
+    "ddp-lean": lambda spec: ddp(spec, keep_memory=False),
     "fsdp": fsdp,
     "products": products,
 }
@@ -152,5 +152,5 @@ KINDS: dict[str, Any] = {
 if __name__ == "__main__":
     TURNS = os.dup(0)  # multiprocessing closes a rank's standard input
     gc.freeze()
-    plan = make_plan(Request({"device": "cpu", "timeout": 1e5, **json.loads(sys.argv[2])}))
-    launch(KINDS[sys.argv[1]], 1 if sys.argv[1] == "plain" else plan.ranks, plan)
+    spec = resolve_run(Request({"device": "cpu", "timeout": 1e5, **json.loads(sys.argv[2])}))
+    launch(KINDS[sys.argv[1]], 1 if sys.argv[1] == "plain" else spec.ranks, spec)

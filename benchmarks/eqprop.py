@@ -15,17 +15,17 @@ from pathlib import Path
 
 import torch
 
-from samestep.checkpoint.saved import open_model
+from samestep.config.file import read_config
 from samestep.data.batches import BatchSource
+from samestep.engine.evaluation import to_micro_batch
+from samestep.engine.objective import MicroBatch
+from samestep.eqprop.config import EqpropConfig
+from samestep.eqprop.model import EquilibriumTransformer
+from samestep.eqprop.rule import make_rule
 from samestep.errors import SamestepError
 from samestep.mesh.hardware import keep_freed_memory
-from samestep.models.equilibrium import EquilibriumTransformer
-from samestep.rules.eqprop.config import EqpropConfig
-from samestep.rules.eqprop.rule import make_rule
-from samestep.rules.rule import MicroBatch
-from samestep.train.config_file import read_config
-from samestep.train.evaluate import to_micro_batch
-from samestep.train.plan import Plan, Request, make_plan
+from samestep.models.saved import open_model
+from samestep.run.spec import Request, RunSpec, resolve_run
 
 RECIPE = read_config(Path(__file__).parents[1] / "examples" / "eqprop-reference.toml")
 REFERENCE = EqpropConfig(**{f.name: RECIPE[f.name] for f in fields(EqpropConfig) if f.name in RECIPE})
@@ -42,10 +42,10 @@ CONTENDERS = {
 ORACLE = replace(BARE, solver="euler", t1max=1000, res_est=1e-7, t2=250, t2sel=0)
 
 
-def micro_batches(plan: Plan, step: int) -> list[MicroBatch]:
+def micro_batches(spec: RunSpec, step: int) -> list[MicroBatch]:
     """The run's batch at a step."""
-    source = BatchSource(plan.split()[0], plan.config.step.sequences, plan.config.step.seed)
-    rows, size = source.rows(step, 0, source.batch), plan.micro_batch
+    source = BatchSource(spec.split()[0], spec.config.step.sequences, spec.config.step.seed)
+    rows, size = source.rows(step, 0, source.batch), spec.micro_batch
     return [
         to_micro_batch(rows[start : start + size], torch.device("cpu"), step=step, first_row=start)
         for start in range(0, len(rows), size)
@@ -61,12 +61,12 @@ def gradient(model: EquilibriumTransformer, name, config: EqpropConfig, batches:
     return torch.cat([p.grad.flatten() for key, p in model.named_parameters() if key != "head"]).double()
 
 
-def race(model, exact_model, plan: Plan, first_step: int, count: int, clock) -> None:
+def race(model, exact_model, spec: RunSpec, first_step: int, count: int, clock) -> None:
     for name, config in CONTENDERS.values():
-        gradient(model, name, config, micro_batches(plan, first_step))  # warm up
+        gradient(model, name, config, micro_batches(spec, first_step))  # warm up
     seconds, cosines = ({label: [] for label in CONTENDERS} for _ in range(2))
     for step in range(first_step, first_step + count):
-        batches = micro_batches(plan, step)
+        batches = micro_batches(spec, step)
         exact = gradient(exact_model, "adjoint", ORACLE, batches)
         for label in list(CONTENDERS)[:: 1 if step % 2 else -1]:
             began = clock()
@@ -129,7 +129,7 @@ def main() -> None:
     keep_freed_memory()
     try:
         saved = open_model(args.run)
-        plan = make_plan(Request(out=args.run, resume=True))
+        spec = resolve_run(Request(out=args.run, resume=True))
     except SamestepError as error:
         parser.error(str(error))
     model, exact_model = saved.build(), saved.build().double()
@@ -138,20 +138,20 @@ def main() -> None:
 
     shape, step = model.config, (saved.step or 0) + 1
     print(
-        f"Weights of step {saved.step}: width {shape.dim}, context {shape.seq}, {plan.config.step.sequences} "
-        f"sequences in micro-batches of {plan.micro_batch}. {args.batches} batches, "
+        f"Weights of step {saved.step}: width {shape.dim}, context {shape.seq}, {spec.config.step.sequences} "
+        f"sequences in micro-batches of {spec.micro_batch}. {args.batches} batches, "
         f"{'CPU' if args.cpu_time else 'wall'} time, torch {torch.__version__}.\n"
     )
     race(
         model,
         exact_model,
-        plan,
+        spec,
         step,
         args.batches,
         time.process_time if args.cpu_time else time.perf_counter,
     )
     print()
-    memory(model, micro_batches(plan, step)[0])
+    memory(model, micro_batches(spec, step)[0])
 
 
 if __name__ == "__main__":

@@ -11,11 +11,11 @@ import torch.distributed as dist
 from samestep.mesh import hardware
 from samestep.mesh.launch import launch
 from samestep.mesh.mesh import Mesh, connect
+from samestep.mesh.partition import Partition
 from samestep.mesh.shard import Shard
 from samestep.optim import Lamb
 from samestep.optim.config import OptimConfig
 from samestep.optim.update import Update
-from samestep.parallel.partition import Partition
 
 ROUNDS, STEPS = 7, 10
 

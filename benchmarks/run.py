@@ -23,10 +23,10 @@ import optimizers
 import torch
 from contenders import PRODUCT_SHAPE, PRODUCTS
 
+from samestep.config.presets import PRESETS
 from samestep.mesh import hardware
-from samestep.train.plan import Request, make_plan
-from samestep.train.presets import PRESETS
-from samestep.train.speed import flops_per_token
+from samestep.run.spec import Request, resolve_run
+from samestep.run.speed import flops_per_token
 
 HERE = Path(__file__).parent
 SMALL = PRESETS["small"] | {"tokenizer": "char", "ranks": 2}
@@ -123,7 +123,7 @@ def medium(options: argparse.Namespace) -> None:
     ours = {"ours": MEDIUM, "ours, compiled": MEDIUM | COMPILED, "ours, 1 rank": MEDIUM | {"ranks": 1}}
     bare = {"products": ("products", SMALL), "products, 1 rank": ("products", SMALL | {"ranks": 1})}
     figures = race(options, 1, 21, {name: ("ours", flags) for name, flags in ours.items()} | bare)
-    model = make_plan(Request(MEDIUM | {"corpus": (options.corpus,)})).model
+    model = resolve_run(Request(MEDIUM | {"corpus": (options.corpus,)})).model
     work, peak_work = (
         flops_per_token(model) * MEDIUM["batch"] * MEDIUM["seq"],
         4 * PRODUCTS * math.prod(PRODUCT_SHAPE),

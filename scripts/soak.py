@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 import samestep.cli.display
-import samestep.train.job  # noqa: F401  (imported once here, so that each forked attempt starts at once)
+import samestep.run.job  # noqa: F401  (imported once here, so that each forked attempt starts at once)
 from samestep.cli.main import main
 
 RECIPE = (

@@ -31,3 +31,20 @@ def corpus(tmp_path_factory):
     path = tmp_path_factory.mktemp("corpus") / "corpus.txt"
     path.write_text("\n".join(lines) + "\n")
     return path
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory, corpus):
+    """A finished run, which no test changes."""
+    from helpers import TINY, train
+
+    out = tmp_path_factory.mktemp("finished") / "run"
+    return train(out, corpus, TINY, "--tokenizer bpe:300 --ranks 1 --eval-every 2 --save-every 2")
+
+
+@pytest.fixture(scope="session")
+def equilibrium_run(tmp_path_factory, corpus):
+    from helpers import train
+
+    flags = "--rule eqprop --dim 16 --heads 2 --seq 8 --batch 2 --steps 1 --t1 20 --val-tokens 100 --ranks 1"
+    return train(tmp_path_factory.mktemp("finished") / "equilibrium", corpus, flags)

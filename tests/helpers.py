@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import samestep.cli.display
-import samestep.train.job  # noqa: F401
+import samestep.run.job  # noqa: F401
 from samestep.cli.main import main
 
 # A model that takes a few milliseconds a step. Later flags override earlier ones.

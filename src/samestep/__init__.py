@@ -6,9 +6,9 @@ from samestep.errors import RunError, SamestepError, UsageError
 from samestep.version import __version__
 
 if TYPE_CHECKING:
-    from samestep.library.ranks import launch
-    from samestep.library.stepper import Stepper
-    from samestep.library.tensors import weights_sha256
+    from samestep.stepper.ranks import launch
+    from samestep.stepper.stepper import Stepper
+    from samestep.stepper.tensors import weights_sha256
 
 __all__ = ["RunError", "SamestepError", "Stepper", "UsageError", "__version__", "launch", "weights_sha256"]
 
@@ -20,7 +20,7 @@ def __getattr__(name: str) -> Any:
     if name in _LATE:
         from importlib import import_module
 
-        return getattr(import_module(f"samestep.library.{_LATE[name]}"), name)
+        return getattr(import_module(f"samestep.stepper.{_LATE[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -6,8 +6,8 @@ import os
 import shlex
 from collections.abc import Sequence
 
+from samestep.check import Launcher, Report, check
 from samestep.cli.console import printable
-from samestep.verify.check import Launcher, Report, check
 
 __all__ = ["Report", "assert_script_passes", "check_script"]
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from samestep.verify.check.inside.digest import digest, row_hashes, sketch
+from samestep.check.inside.digest import digest, row_hashes, sketch
 
 
 @pytest.mark.parametrize("size", [1, 127, 1000, 2_100_000])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from data.samples import TEXT, numbered_words, trained, write
 
-from samestep.data import cache, decode, learn
+from samestep.data import cache, decode, train_tokenizer
 from samestep.data.tokenizer import ByteTokenizer, Tokenizer
 from samestep.errors import RunError, UsageError
 
@@ -33,7 +33,7 @@ def test_ids_are_never_wrapped(size, ids, dtype, corpus_of):
 def test_a_second_run_and_a_resume_read_no_text(spec, corpus_of, monkeypatch):
     first = corpus_of(write("a.txt", TEXT), tokenizer=spec)
     monkeypatch.delattr(decode, "stream_text")
-    monkeypatch.delattr(learn, "bpe")
+    monkeypatch.delattr(train_tokenizer, "bpe")
     Path("a.txt").rename("moved.txt")
     saved = Tokenizer.from_json(first.tokenizer.to_json())
     for again in (

@@ -6,7 +6,7 @@ import random
 import pytest
 from data.samples import FAMILIES, TEXT, awkward_text, numbered_words, trained, whole, write
 
-from samestep.data import chunks, cuts
+from samestep.data import boundaries, chunks
 from samestep.data.tokenizer import Tokenizer, load
 from samestep.errors import UsageError
 
@@ -20,7 +20,7 @@ HUB_NAMES = [
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(cuts, "PIECE_CHARS", 400)
+    monkeypatch.setattr(boundaries, "PIECE_CHARS", 400)
     monkeypatch.setattr(chunks, "BATCH_BYTES", 3000)
 
 
@@ -61,7 +61,7 @@ def test_one_long_line_is_never_held_whole(family):
 def test_the_seam_checks_repair_bad_cuts(monkeypatch):
     spec, text = trained("byte-level"), awkward_text(0, 4000)
     tokenizer = Tokenizer.from_json(spec)
-    monkeypatch.setattr(cuts._Cutter, "find", lambda self, window: len(window) // 2)
+    monkeypatch.setattr(boundaries._Cutter, "find", lambda self, window: len(window) // 2)
     assert in_pieces(tokenizer, [text]) == [whole(spec, text)]
     monkeypatch.setattr(chunks, "_seam_holds", lambda *_: True)
     assert in_pieces(tokenizer, [text]) != [whole(spec, text)]
@@ -76,7 +76,7 @@ def test_a_tokenizer_with_no_unknown_token_never_sees_half_a_word():
 
 
 def test_a_stretch_that_cannot_be_cut_has_a_limit(monkeypatch):
-    monkeypatch.setattr(cuts, "MAX_UNCUT_CHARS", 2000)
+    monkeypatch.setattr(boundaries, "MAX_UNCUT_CHARS", 2000)
     with pytest.raises(UsageError, match="no place to cut over 2,000"):
         in_pieces(Tokenizer.from_json(trained("unigram")), ["a" * 5000])
 

@@ -18,7 +18,7 @@ from data.samples import (
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samestep.data import learn
+from samestep.data import train_tokenizer
 from samestep.data.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer, load, looks_like_tokenizer
 from samestep.errors import UsageError
 
@@ -40,7 +40,7 @@ def test_byte_spells_every_byte_as_the_library_does():
 
 @given(st.text(min_size=1))
 def test_char_is_the_sorted_alphabet_here_and_in_the_library(text):
-    tokenizer = learn.characters([[text]])
+    tokenizer = train_tokenizer.characters([[text]])
     library = tokenizers.Tokenizer.from_str(tokenizer.to_json())
     alphabet, ids = sorted(set(text)), tokenizer.encode(text)
     assert ids == [alphabet.index(c) for c in text] == library.encode(text).ids
@@ -61,7 +61,7 @@ def test_char_names_the_file_with_a_character_that_it_lacks(corpus_of):
 
 @pytest.mark.parametrize("kind", ["byte", "char", *FAMILIES])
 def test_json_round_trip(kind):
-    made = {"byte": ByteTokenizer(), "char": learn.characters([[TEXT]])}
+    made = {"byte": ByteTokenizer(), "char": train_tokenizer.characters([[TEXT]])}
     tokenizer = made.get(kind) or Tokenizer.from_json(trained(kind))
     respaced = json.dumps(json.loads(tokenizer.to_json()), indent=2, ensure_ascii=False)
     for copy in (Tokenizer.from_json(respaced), pickle.loads(pickle.dumps(tokenizer))):
@@ -185,7 +185,7 @@ def test_bad_bpe_sizes(spec, corpus_of):
 
 @pytest.mark.parametrize("sample_bytes", [1 << 26, 20_000], ids=["all", "sampled"])
 def test_bpe_is_reproducible(sample_bytes, corpus_of, monkeypatch):
-    monkeypatch.setattr(learn, "BPE_SAMPLE_BYTES", sample_bytes)
+    monkeypatch.setattr(train_tokenizer, "BPE_SAMPLE_BYTES", sample_bytes)
     text = awkward_text(0, 8000)
     first = corpus_of(write("a.txt", text), tokenizer="bpe:400")
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
@@ -205,6 +205,6 @@ def test_bpe_says_when_the_corpus_is_too_small_for_it(corpus_of, remarks):
 
 
 def test_bpe_samples_the_whole_corpus_not_its_start(corpus_of, monkeypatch):
-    monkeypatch.setattr(learn, "BPE_SAMPLE_BYTES", 20_000)
+    monkeypatch.setattr(train_tokenizer, "BPE_SAMPLE_BYTES", 20_000)
     tokenizer = corpus_of(write("a.txt", " early" * 20_000 + " late" * 20_000), tokenizer="bpe:266").tokenizer
     assert len(tokenizer.encode(" early late")) == 2

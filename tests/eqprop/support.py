@@ -3,10 +3,10 @@
 import torch
 import torch.nn.functional as F
 
-from samestep.models.equilibrium import EquilibriumTransformer
-from samestep.rules.eqprop.config import EqpropConfig
-from samestep.rules.eqprop.rule import make_rule, model_config
-from samestep.rules.rule import MicroBatch
+from samestep.engine.objective import MicroBatch
+from samestep.eqprop.config import EqpropConfig
+from samestep.eqprop.model import EquilibriumTransformer
+from samestep.eqprop.rule import make_rule, model_config
 from samestep.seeds import seed_of
 
 VOCAB = 65

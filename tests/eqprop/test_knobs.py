@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from eqprop.support import error, gradient, make_batch, make_model, oracle, rows_of, run
 
+from samestep.eqprop.config import EqpropConfig
+from samestep.eqprop.jacobian import Jacobian
 from samestep.errors import UsageError
-from samestep.rules.eqprop.config import EqpropConfig
-from samestep.rules.eqprop.jacobian import Jacobian
 
 
 @pytest.fixture(scope="module")
@@ -140,5 +140,5 @@ def test_bad_values_name_their_flag(knobs, flag):
 
 
 def test_the_flags_do_not_need_torch():
-    code = "import sys, samestep.rules.eqprop.config; sys.exit('torch' in sys.modules)"
+    code = "import sys, samestep.eqprop.config; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

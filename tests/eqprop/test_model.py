@@ -2,11 +2,11 @@ import pytest
 import torch
 from eqprop.support import VOCAB, make_batch, make_model, plain_block, plain_force
 
+from samestep.eqprop.config import EqpropConfig
+from samestep.eqprop.holomorphic import complex_block
+from samestep.eqprop.jacobian import Jacobian
+from samestep.eqprop.model import Block, EquilibriumConfig, EquilibriumTransformer
 from samestep.errors import UsageError
-from samestep.models.equilibrium import Block, EquilibriumConfig, EquilibriumTransformer
-from samestep.rules.eqprop.config import EqpropConfig
-from samestep.rules.eqprop.holomorphic import complex_block
-from samestep.rules.eqprop.jacobian import Jacobian
 
 both_norms = pytest.mark.parametrize("qk_norm", [True, False])
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 from eqprop.support import cosine, error, gradient, make_batch, make_model, oracle, run
 
-from samestep.rules.eqprop.anderson import anderson
-from samestep.rules.eqprop.config import EqpropConfig
-from samestep.rules.eqprop.nudged import euler_estimate
-from samestep.rules.rule import MicroBatch
+from samestep.engine.objective import MicroBatch
+from samestep.eqprop.anderson import anderson
+from samestep.eqprop.config import EqpropConfig
+from samestep.eqprop.nudged import euler_estimate
 
 
 @dataclass

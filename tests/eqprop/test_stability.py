@@ -18,9 +18,9 @@ from eqprop.support import (
     run,
 )
 
-from samestep.rules.eqprop.config import EqpropConfig
-from samestep.rules.eqprop.rule import make_rule
-from samestep.rules.eqprop.stability import Controller
+from samestep.eqprop.config import EqpropConfig
+from samestep.eqprop.rule import make_rule
+from samestep.eqprop.stability import Controller
 
 every_rule = pytest.mark.parametrize("rule", ["eqprop", "adjoint", "bptt"])
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from helpers import command, on_two_then_three_ranks, train
 
-from samestep.rules.eqprop.config import EqpropConfig
+from samestep.eqprop.config import EqpropConfig
 
 SMALL = "--dim 16 --heads 2 --seq 8 --batch 8 --micro-batch 4 --steps 6 --val-tokens 200 --t1 20 --ranks 1"
 ROOT = Path(__file__).parents[2]

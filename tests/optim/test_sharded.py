@@ -8,17 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from synthetic import CORRECTIONS, DTYPES, GRIDS, NETWORK, gradient, unsharded, weight
 
+from samestep.engine.weights import Weights, full_tensors
 from samestep.mesh.launch import launch
 from samestep.mesh.mesh import Mesh, connect
+from samestep.mesh.partition import Partition
 from samestep.mesh.shard import Shard
 from samestep.optim import Lamb
 from samestep.optim.clip import average_and_clip_
 from samestep.optim.config import OptimConfig
-from samestep.optim.muon import deal_batches
+from samestep.optim.muon import assign_batches
+from samestep.optim.norms import Norms
 from samestep.optim.update import Update
-from samestep.parallel.norms import Norms
-from samestep.parallel.partition import Partition
-from samestep.parallel.zero import Weights, full_tensors
 
 
 class Sharded:
@@ -156,9 +156,9 @@ def test_muon_against_torchs(dtype, tolerance):
 @given(st.integers(1, 16))
 def test_muons_batches_are_the_same_on_any_ranks_and_balanced(ranks):
     shapes = dict(enumerate(([(384, 384)] * 4 + [(1536, 384)] * 2 + [(384, 1536)]) * 12))
-    dealt = deal_batches(shapes, ranks)
-    assert sorted(batch for batches in dealt for batch in batches) == sorted(deal_batches(shapes, 1)[0])
-    costs = [[len(b) * (2 * math.prod(shapes[b[0]]) + 384**2) for b in batches] for batches in dealt]
+    assigned = assign_batches(shapes, ranks)
+    assert sorted(batch for batches in assigned for batch in batches) == sorted(assign_batches(shapes, 1)[0])
+    costs = [[len(b) * (2 * math.prod(shapes[b[0]]) + 384**2) for b in batches] for batches in assigned]
     assert max(map(sum, costs)) - min(map(sum, costs)) <= max(map(max, costs))
 
 

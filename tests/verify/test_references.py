@@ -7,11 +7,11 @@ import torch
 from helpers import TINY
 
 from samestep.cli.flags import Sources, parse_training
+from samestep.engine.reducer import Reducer
+from samestep.mesh.partition import BLOCK
 from samestep.optim import lamb, muon
-from samestep.parallel.partition import BLOCK
-from samestep.parallel.reducer import Reducer
-from samestep.train import trainer
-from samestep.train.plan import Request, make_plan
+from samestep.run import trainer
+from samestep.run.spec import Request, resolve_run
 from samestep.verify import lockstep
 from samestep.verify.fingerprint import hash_of, sketch_of
 from samestep.verify.trial import run_rank
@@ -20,8 +20,8 @@ from samestep.verify.trial import run_rank
 def follow(corpus, flags):
     """How the plain loop compares with one process."""
     _, given, base = parse_training(Sources, [str(corpus), *f"{TINY} --ranks 1 {flags}".split()], "verify")
-    plan = make_plan(Request(given, base))
-    return run_rank(plan, plan.config.step.steps, None, followed=True).agreement
+    spec = resolve_run(Request(given, base))
+    return run_rank(spec, spec.config.step.steps, None, followed=True).agreement
 
 
 @pytest.mark.parametrize("precision", ["--bf16", "--no-bf16"])

@@ -15,9 +15,9 @@ from samestep.cli.flags import Sources, parse_training
 from samestep.errors import UsageError
 from samestep.mesh import hardware
 from samestep.optim import adamw
-from samestep.train import assemble, trainer
-from samestep.train.plan import Request, make_plan
-from samestep.train.trainer import Trainer
+from samestep.run import assemble, trainer
+from samestep.run.spec import Request, resolve_run
+from samestep.run.trainer import Trainer
 from samestep.verify import layouts
 from samestep.verify.config import Fault, steps_to_run
 from samestep.verify.suite import Suite
@@ -39,7 +39,7 @@ def verify(*args, status=0):
 
 def plan_of(corpus, flags):
     _, given, base = parse_training(Sources, [str(corpus), *f"{SMALL} {flags}".split()], "verify")
-    return make_plan(Request(given, base))
+    return resolve_run(Request(given, base))
 
 
 def briefly(corpus, flags="", fault=None):
@@ -195,7 +195,7 @@ def test_only_the_named_layout_may_exceed_memory(corpus, monkeypatch):
 
 def test_other_first_weights(corpus, monkeypatch):
     initial = assemble.initial
-    monkeypatch.setattr(assemble, "initial", lambda plan, *rest: initial(plan, *rest) * plan.ranks)
+    monkeypatch.setattr(assemble, "initial", lambda spec, *rest: initial(spec, *rest) * spec.ranks)
     finding = briefly(corpus).rows[2].finding
     assert (finding.cause, finding.step) == ("initial-weights", 0)
 

@@ -50,7 +50,7 @@ def main(argv: list[str]) -> int:
     except ValueError as error:
         raise UsageError(f"--reference is not a valid argument list: {error}") from None
 
-    from samestep.verify.check import check
+    from samestep.check import check
 
     report = check(
         command[0],

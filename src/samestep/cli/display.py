@@ -9,12 +9,12 @@ from typing import Any
 from samestep.cli import console
 from samestep.mesh import hardware
 from samestep.mesh.rendezvous import current_job
-from samestep.mesh.tree import deal
+from samestep.mesh.tree import split_evenly
 from samestep.models.config import TransformerConfig
-from samestep.train import assemble
-from samestep.train.listener import Listener
-from samestep.train.memory import estimate
-from samestep.train.plan import Plan
+from samestep.run import assemble
+from samestep.run.listener import Listener
+from samestep.run.memory import estimate
+from samestep.run.spec import RunSpec
 
 
 def _line(label: str, text: str) -> None:
@@ -29,26 +29,26 @@ def _bytes(number: float) -> str:
     return f"{number / 1e9:.2f} GB" if number >= 1e9 else f"{number / 1e6:.1f} MB"
 
 
-def show_plan(plan: Plan, memory: bool) -> None:
-    config, model, layout = plan.config, plan.model, plan.config.layout
-    held_out, tokens = config.data.val_tokens or 0, len(plan.corpus.tokens)
+def show_spec(spec: RunSpec, memory: bool) -> None:
+    config, model, layout = spec.config, spec.model, spec.config.layout
+    held_out, tokens = config.data.val_tokens or 0, len(spec.corpus.tokens)
     _line("data", f"{tokens:,} tokens, the last {held_out:,} for validation; vocabulary {model.vocab_size:,}")
     shape = f"width {model.dim}, {_count(model.heads, 'head')}, context {model.seq}"
     if isinstance(model, TransformerConfig):
         _line("model", f"{_count(model.layers, 'layer')}, {shape}, ffn {model.ffn}")
     else:
         _line("model", f"equilibrium transformer by {config.step.rule}, {shape}")
-    core, embedding = assemble.parameter_counts(assemble.skeleton(plan))
+    core, embedding = assemble.parameter_counts(assemble.skeleton(spec))
     _line("parameters", f"{core:,} core + {embedding:,} embedding = {core + embedding:,} total")
     precision = "bf16" if config.kernels.bf16 else "fp32"
     update = f"{config.update.optimizer} at {config.update.max_lr:g}"
     _line("recipe", f"{_count(config.step.steps, 'step')}, {update}, {precision}, seed {config.step.seed}")
 
-    dp = plan.ranks // layout.tp
-    shares = [stop - start for start, stop in deal(plan.micro_batches, dp)]
-    last = config.step.sequences % plan.micro_batch
+    dp = spec.ranks // layout.tp
+    shares = [stop - start for start, stop in split_evenly(spec.micro_batches, dp)]
+    last = config.step.sequences % spec.micro_batch
     split = (
-        f"{_count(plan.micro_batches, 'micro-batch')} of {plan.micro_batch}"
+        f"{_count(spec.micro_batches, 'micro-batch')} of {spec.micro_batch}"
         + f" (the last of {last})" * bool(last)
     )
     _line("step", f"{_count(config.step.sequences, 'sequence')} as {split}")
@@ -56,35 +56,35 @@ def show_plan(plan: Plan, memory: bool) -> None:
     grid = f", tp {layout.tp} × dp {dp}" * (layout.tp > 1) + ", ZeRO-1" * (dp > 1 and bool(layout.zero))
     _line(
         "layout",
-        f"{_count(plan.ranks, 'rank')} on {plan.device}{grid}" + f"; micro-batches {each}" * (dp > 1),
+        f"{_count(spec.ranks, 'rank')} on {spec.device}{grid}" + f"; micro-batches {each}" * (dp > 1),
     )
-    if plan.slices_from_tp:
+    if spec.slices_from_tp:
         _line(
             "",
             f"--slices was not given, so it is {layout.tp}, from --tp; give it to get these bits at another --tp",
         )
-    if advice := _idle_advice(plan, dp):
+    if advice := _idle_advice(spec, dp):
         _line("", advice)
     if memory:
-        parts = estimate(plan)
+        parts = estimate(spec)
         listed = ", ".join(f"{name} {_bytes(size)}" for name, size in parts.items())
         _line("memory", f"about {_bytes(sum(parts.values()))} of tensors a rank: {listed}")
 
 
-def _idle_advice(plan: Plan, dp: int) -> str | None:
-    tp, sequences = plan.config.layout.tp, plan.config.step.sequences
-    available = plan.ranks if current_job() else hardware.workers(plan.device, plan.config.kernels.threads)
-    wanted, noun = max(available // tp, dp), "GPU" if plan.device == "cuda" else "core"
-    if plan.micro_batches < wanted:
-        idle = (wanted - plan.micro_batches) * tp
+def _idle_advice(spec: RunSpec, dp: int) -> str | None:
+    tp, sequences = spec.config.layout.tp, spec.config.step.sequences
+    available = spec.ranks if current_job() else hardware.workers(spec.device, spec.config.kernels.threads)
+    wanted, noun = max(available // tp, dp), "GPU" if spec.device == "cuda" else "core"
+    if spec.micro_batches < wanted:
+        idle = (wanted - spec.micro_batches) * tp
         remedy = f"--micro-batch {sequences // wanted}" if sequences >= wanted else "a larger --batch"
-        what = "rank" if dp > plan.micro_batches else noun
+        what = "rank" if dp > spec.micro_batches else noun
         return (
             f"no micro-batch is left for {_count(idle, what)}; {remedy} would give them work, as a new recipe"
         )
     if dp < wanted:
         return (
-            f"{_count(available - plan.ranks, noun)} idle; --ranks {wanted * tp} gives the same bits sooner"
+            f"{_count(available - spec.ranks, noun)} idle; --ranks {wanted * tp} gives the same bits sooner"
         )
     return None
 
@@ -95,13 +95,13 @@ class Progress(Listener):
     def __init__(self) -> None:
         self._bar: Any = None
 
-    def started(self, plan: Plan, step: int) -> None:
-        steps, every = plan.config.step.steps, plan.config.output.log_every
-        self._last = min(plan.stop_after or steps, steps)
+    def started(self, spec: RunSpec, step: int) -> None:
+        steps, every = spec.config.step.steps, spec.config.output.log_every
+        self._last = min(spec.stop_after or steps, steps)
         self._steps, self._first, self._began = steps, step, time.monotonic()
         self._every = max(1, steps // 20) if every is None else every
         self._seconds_a_token, self._rows = 0.0, 0
-        _line("run", f"{plan.out}" + f", resumed after step {step}" * bool(step))
+        _line("run", f"{spec.out}" + f", resumed after step {step}" * bool(step))
         if sys.stdout.isatty() and step < self._last:
             from rich import progress
 
@@ -140,7 +140,7 @@ class Progress(Listener):
             self._bar.stop()
 
 
-def show_summary(plan: Plan, summary: Mapping[str, Any]) -> None:
+def show_summary(spec: RunSpec, summary: Mapping[str, Any]) -> None:
     if summary["train_loss"] is not None:
         _line("train loss", f"first {summary['first_loss']:.4f}, last {summary['train_loss']:.4f}")
     losses = (
@@ -158,11 +158,11 @@ def show_summary(plan: Plan, summary: Mapping[str, Any]) -> None:
             f"{rate:,.0f} tokens/s, exchange {exchange:.2f} ms a step, {summary['seconds']:.1f} s in all",
         )
     if summary["best_step"]:
-        _line("best model", str(plan.best_path))
+        _line("best model", str(spec.best_path))
     _line("weights", f"sha256 {summary['weights_sha256']}")
     if summary["step"] < summary["steps"]:
         cause = f" by {summary['stopped_by']}" if summary["stopped_by"] else ""
         console.say(
             f"Stopped{cause} and saved after step {summary['step']} of {summary['steps']}. Continue with:"
         )
-        console.say(f"  {shlex.join(['samestep', 'train', '--out', str(plan.out), '--resume'])}")
+        console.say(f"  {shlex.join(['samestep', 'train', '--out', str(spec.out), '--resume'])}")

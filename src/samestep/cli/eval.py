@@ -9,7 +9,7 @@ import tyro
 
 from samestep.cli import console
 from samestep.cli.parse import parse
-from samestep.train.score_config import ScoreConfig
+from samestep.run.score_config import ScoreConfig
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class Options:
 
 def main(argv: Sequence[str]) -> int:
     options = parse(Options, argv, "eval")
-    from samestep.checkpoint.locate import find_model
     from samestep.mesh.rendezvous import current_job
-    from samestep.train.score import score
+    from samestep.models.locate import find_model
+    from samestep.run.score import score
 
     job = current_job()
     first = job is None or job.rank == 0

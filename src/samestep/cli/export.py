@@ -23,8 +23,8 @@ class Options:
 
 def main(argv: Sequence[str]) -> int:
     options = parse(Options, argv, "export")
-    from samestep.checkpoint.hf_export import export
-    from samestep.checkpoint.locate import find_model
+    from samestep.models.hf_export import export
+    from samestep.models.locate import find_model
 
     saved = find_model(options.run, console.note, console.warn)
     console.note(f"loaded {saved.origin}")

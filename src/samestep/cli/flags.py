@@ -9,12 +9,12 @@ from typing import Annotated, Any, TypeVar
 import tyro
 
 from samestep.cli.parse import parse
+from samestep.config.file import ALIASES, TYPES, read_config
+from samestep.config.flags import SECTIONS, Settings, TrainConfig
+from samestep.config.overlay import overlay
+from samestep.config.presets import PRESETS
 from samestep.data.tokenizer import looks_like_tokenizer
 from samestep.errors import UsageError
-from samestep.train.config import SECTIONS, Settings, TrainConfig
-from samestep.train.config_file import ALIASES, TYPES, read_config
-from samestep.train.layers import overlay
-from samestep.train.presets import PRESETS
 
 _INPUTS = tyro.conf.arg(metavar="[TOKENIZER.json] CORPUS ...", help_behavior_hint="")
 

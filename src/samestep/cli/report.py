@@ -12,7 +12,7 @@ from samestep.cli import console
 from samestep.cli.parse import parse
 from samestep.errors import UsageError
 from samestep.report import page, picture
-from samestep.train.history import read_run
+from samestep.run.history import read_run
 
 HEAD_BYTES = 512  # both kinds of file name their maker this early
 

@@ -49,8 +49,8 @@ def main(argv: Sequence[str]) -> int:
     options = parse(Options, argv, "sample")
     import torch
 
-    from samestep.checkpoint.locate import find_model, tokenizer_of
     from samestep.mesh import hardware
+    from samestep.models.locate import find_model, tokenizer_of
     from samestep.models.sampling import generate, text_of
 
     device = torch.device("cuda:0" if hardware.device_type(options.device) == "cuda" else "cpu")

@@ -31,9 +31,9 @@ def main(argv: Sequence[str]) -> int:
     with permanent_imports():
         from samestep.cli import display
         from samestep.mesh.rendezvous import current_job
-        from samestep.train import job, run_folder
-        from samestep.train.plan import Request, make_plan
-        from samestep.train.sinks import Listeners, sinks_for
+        from samestep.run import job, run_folder
+        from samestep.run.sinks import Listeners, sinks_for
+        from samestep.run.spec import Request, resolve_run
 
     place = current_job()
     resume = options.resume or bool(place and place.restarts)
@@ -41,10 +41,10 @@ def main(argv: Sequence[str]) -> int:
         flags, base, options.out or run_folder.default_folder(resume), resume, options.stop_after
     )
     first = place is None or place.rank == 0
-    plan = make_plan(request, console.note, console.warn) if first else make_plan(request)
-    listener = Listeners([display.Progress(), *sinks_for(plan.config.output, console.warn)])
+    spec = resolve_run(request, console.note, console.warn) if first else resolve_run(request)
+    listener = Listeners([display.Progress(), *sinks_for(spec.config.output, console.warn)])
     if first:
-        display.show_plan(plan, memory=options.dry_run)
-    if not options.dry_run and (summary := job.run(plan, listener)):
-        display.show_summary(plan, summary)
+        display.show_spec(spec, memory=options.dry_run)
+    if not options.dry_run and (summary := job.run(spec, listener)):
+        display.show_summary(spec, summary)
     return 0

@@ -42,15 +42,15 @@ def main(argv: Sequence[str]) -> int:
 
     with permanent_imports():
         from samestep.mesh.rendezvous import current_job
-        from samestep.train.plan import Request, make_plan
+        from samestep.run.spec import Request, resolve_run
         from samestep.verify.suite import Suite
 
     if current_job():
         raise UsageError("verify starts its own ranks; run it without torchrun, or unset RANK and WORLD_SIZE")
     classic = not (flags or options.preset or options.config)
-    plan = make_plan(Request(flags, CLASSIC if classic else base), console.note, console.warn)
-    steps = steps_to_run(plan.config.step.steps, options.stop_after)
-    suite = Suite(plan, steps, options.inject, every_layout=not classic)
+    spec = resolve_run(Request(flags, CLASSIC if classic else base), console.note, console.warn)
+    steps = steps_to_run(spec.config.step.steps, options.stop_after)
+    suite = Suite(spec, steps, options.inject, every_layout=not classic)
     if options.json:
         say_json(suite.run().to_json())
     else:
@@ -62,14 +62,14 @@ class _Table:
     """Printed row by row, since a row may take a while."""
 
     def __init__(self, suite: "Suite") -> None:
-        plan, config = suite.plan, suite.plan.config
+        spec, config = suite.spec, suite.spec.config
         self._width = max(
             [len("DistributedDataParallel, 2 ranks"), *(len(each.flags) for each in suite.layouts)]
         )
         console.say(
-            f"{suite.steps} of {config.step.steps} steps on {plan.device}: {config.step.rule}, "
+            f"{suite.steps} of {config.step.steps} steps on {spec.device}: {config.step.rule}, "
             f"{config.update.optimizer}, {'bf16' if config.kernels.bf16 else 'fp32'}, "
-            f"{config.step.sequences} sequences a step in micro-batches of {plan.micro_batch}"
+            f"{config.step.sequences} sequences a step in micro-batches of {spec.micro_batch}"
         )
         if suite.fault:
             console.say(f"planted in the data-parallel layouts: {suite.fault}")

@@ -16,7 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from samestep.data.cuts import Piece, check_uncut, split
+from samestep.data.boundaries import Piece, check_uncut, split
 from samestep.data.tokenizer import LibraryTokenizer
 from samestep.errors import UsageError
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from samestep.data import cache, chunks, learn, token_files
+from samestep.data import cache, chunks, token_files, train_tokenizer
 from samestep.data.config import DataConfig
 from samestep.data.sources import Source, find, listing
 from samestep.data.tokenizer import ByteTokenizer, CharTokenizer, LibraryTokenizer, Tokenizer, load
@@ -41,7 +41,7 @@ def prepare(
     config: DataConfig, notify: Notify = lambda remark: None, tokenizer: Tokenizer | None = None
 ) -> Corpus:
     """Tokenize the corpus, or find it in the cache. A given `tokenizer` overrides the config's."""
-    bpe_size = learn.bpe_size(config.tokenizer) if tokenizer is None else None
+    bpe_size = train_tokenizer.bpe_size(config.tokenizer) if tokenizer is None else None
     text = _Text(config, notify)
     if tokenizer is None:
         learned = config.tokenizer == "char" or bpe_size is not None
@@ -151,10 +151,10 @@ def _learn(text: _Text, bpe_size: int | None, notify: Notify) -> Tokenizer:
     def build() -> cache.Entry:
         made: Tokenizer | None
         if bpe_size is None:
-            made = learn.characters(text.documents())
+            made = train_tokenizer.characters(text.documents())
         else:
             notify(f"training a BPE tokenizer of {bpe_size:,} ids")
-            made = learn.bpe(text.documents, bpe_size)
+            made = train_tokenizer.bpe(text.documents, bpe_size)
         if made is None:
             raise text.empty()
         text.check_unchanged()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from samestep.mesh.tree import deal
+from samestep.mesh.tree import split_evenly
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Shard:
         """The shape of the whole slice."""
         if self.slices == 1:
             return self.full_shape
-        start, stop = deal(self.full_shape[self.dim], self.slices)[self.slice]
+        start, stop = split_evenly(self.full_shape[self.dim], self.slices)[self.slice]
         return (*self.full_shape[: self.dim], stop - start, *self.full_shape[self.dim + 1 :])
 
     @property
@@ -45,7 +45,7 @@ class Shard:
         """A view of the whole slice in the full tensor."""
         if self.slices == 1:
             return full
-        start, stop = deal(self.full_shape[self.dim], self.slices)[self.slice]
+        start, stop = split_evenly(self.full_shape[self.dim], self.slices)[self.slice]
         return full.narrow(self.dim, start, stop - start)
 
     def take(self, full: Tensor) -> Tensor:

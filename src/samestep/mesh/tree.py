@@ -19,12 +19,12 @@ def halves(span: Span) -> tuple[Span, Span]:
     return (start, middle), (middle, stop)
 
 
-def deal(count: int, takers: int) -> list[Span]:
+def split_evenly(count: int, takers: int) -> list[Span]:
     """Cut `count` things into contiguous runs whose lengths differ by at most one. Some may be empty."""
     return list(pairwise(-(-count * taker // takers) for taker in range(takers + 1)))
 
 
-def cover(run: Span, count: int) -> list[Span]:
+def maximal_subtrees(run: Span, count: int) -> list[Span]:
     """The fewest whole subtrees that make up `run`, left to right."""
 
     def within(node: Span) -> list[Span]:
@@ -56,4 +56,6 @@ def buffers_for(run: Span, count: int) -> int:
         # A lone leaf on the right is added straight into the left sum.
         return depth(left) if right[1] - right[0] == 1 else max(depth(left), 1 + depth(right))
 
-    return max((finished + depth(node) for finished, node in enumerate(cover(run, count))), default=0)
+    return max(
+        (finished + depth(node) for finished, node in enumerate(maximal_subtrees(run, count))), default=0
+    )

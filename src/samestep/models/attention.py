@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from samestep.mesh.tree import deal
+from samestep.mesh.tree import split_evenly
 from samestep.models.config import TransformerConfig
 from samestep.models.kernels import by_hand, unit_rows, unit_rows_backward
 
@@ -109,7 +109,7 @@ class _Attention(torch.autograd.Function):
         q, k = rotate(qk).split([heads, kv_heads])
         q, k, v = (_repeat(x, heads).reshape(-1, length, width) for x in (q, k, v))
 
-        bands = deal(length, max(1, min(BANDS, length // BAND_QUERIES)))
+        bands = split_evenly(length, max(1, min(BANDS, length // BAND_QUERIES)))
         mixed, weights = qkv.new_empty(len(qkv) // length, length, heads, width), []
         for start, stop in bands:
             weights.append(_weights(q[:, start:stop], k[:, :stop]))

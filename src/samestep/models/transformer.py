@@ -11,7 +11,7 @@ from samestep.models.base import LanguageModel
 from samestep.models.config import TransformerConfig
 from samestep.models.kernels import linear, rms_norm, swiglu
 from samestep.models.recompute import recompute
-from samestep.models.vocabulary import Whole, cross_entropy, lookup
+from samestep.models.vocabulary import Unsliced, cross_entropy, lookup
 
 # The dim along which `--slices` cuts each matrix. Everything else is replicated.
 SLICED_DIMS = {
@@ -100,7 +100,7 @@ class Table(Weight):
         return lookup(self.weight, ids, sparse)
 
     def loss(self, x: Tensor, targets: Tensor) -> Tensor:
-        return cross_entropy(x, [self.weight], targets, len(self.weight), Whole())
+        return cross_entropy(x, [self.weight], targets, len(self.weight), Unsliced())
 
 
 class Decoder(nn.Module):

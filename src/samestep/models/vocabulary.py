@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from samestep.engine.slices import Unsliced
 from samestep.models.kernels import product
 
 # Logits alive at once, and on CPU how many of them go through softmax together, to stay in cache.
@@ -14,22 +15,6 @@ CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28}
 CACHE_ELEMENTS = 1 << 17
 # On CPU a bf16 product keeps an fp32 copy of its result, so the head's gradient goes this many ids at a time.
 HEAD_ROWS = 2048
-
-
-class Whole:
-    """How slices of the vocabulary are joined, when there is only one."""
-
-    def starts(self, vocab_size: int) -> list[int]:
-        """The first id of each slice that is held here."""
-        return [0]
-
-    def stack(self, held: list[Tensor]) -> Tensor:
-        """[slices, ...] from one tensor for each slice held here."""
-        return held[0][None]
-
-    def total(self, held: list[Tensor]) -> Tensor:
-        """The sum over all slices."""
-        return held[0]
 
 
 class _Lookup(torch.autograd.Function):
@@ -88,7 +73,7 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, targets: Tensor, vocab_size: int, joint: Whole, learning: bool, *heads: Tensor
+        ctx: Any, x: Tensor, targets: Tensor, vocab_size: int, joint: Unsliced, learning: bool, *heads: Tensor
     ) -> Tensor:
         chunks = -(-len(x) * vocab_size // CHUNK_ELEMENTS.get(x.device.type, CHUNK_ELEMENTS["cpu"]))
         starts = joint.starts(vocab_size)
@@ -131,7 +116,7 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 def cross_entropy(
-    x: Tensor, heads: Sequence[Tensor], targets: Tensor, vocab_size: int, joint: Whole
+    x: Tensor, heads: Sequence[Tensor], targets: Tensor, vocab_size: int, joint: Unsliced
 ) -> Tensor:
     """The summed loss of [tokens, dim] against [tokens] targets. Negative targets do not count."""
     return _CrossEntropy.apply(x, targets, vocab_size, joint, torch.is_grad_enabled(), *heads)

@@ -7,9 +7,9 @@ from dataclasses import replace
 from torch import Tensor
 
 from samestep.mesh.mesh import Mesh
+from samestep.mesh.partition import FlatShard, Partition
 from samestep.mesh.shard import Shard
 from samestep.optim.config import OptimConfig
-from samestep.parallel.partition import Part, Partition
 
 
 class Optimizer(ABC):
@@ -23,14 +23,14 @@ class Optimizer(ABC):
         self.config, self.mesh, self.partition = config, mesh, partition
         self.master, self.tensors = master, tensors
         self.parts = [part for part in partition.updated(mesh.rank) if part.tensor in tensors]
-        self.places: list[Part] = []  # the same parts, at their offsets in the state
+        self.places: list[FlatShard] = []  # the same parts, at their offsets in the state
         numel = 0
         for part in self.parts:
             self.places.append(replace(part, offset=numel))
             numel += part.size
         self.state = {kind: master.new_zeros(numel) for kind in self.kinds}
 
-    def decay(self, part: Part) -> float:
+    def decay(self, part: FlatShard) -> float:
         return self.config.wd if len(part.shard.full_shape) > 1 else 0.0
 
     @abstractmethod
@@ -40,7 +40,7 @@ class Optimizer(ABC):
         `gradient` is laid out like `master`, and may be overwritten.
         """
 
-    def shards(self, kind: str, parts: Sequence[Part]) -> list[tuple[Shard, Tensor]]:
+    def shards(self, kind: str, parts: Sequence[FlatShard]) -> list[tuple[Shard, Tensor]]:
         """Views of the state for those of `parts`, which lie within the updated run, that have any."""
         shifts = {
             (p.tensor, p.shard.slice): s.offset - p.offset

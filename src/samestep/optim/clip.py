@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from samestep.parallel.norms import Norms
+from samestep.optim.norms import Norms
 
 
 def average_and_clip_(gradient: Tensor, targets: float, norms: Norms, limit: float) -> float:

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samestep.mesh.partition import BLOCK
 from samestep.optim.base import Optimizer
 from samestep.optim.lamb_rule import BiasCorrection, adam_direction, step_size, trust_ratios
-from samestep.parallel.norms import Norms
-from samestep.parallel.partition import BLOCK
+from samestep.optim.norms import Norms
 
 CORRECTIONS: dict[str, BiasCorrection] = {"moments": True, "lr": "lr", "none": False}
 CPU_BLOCKS_AT_ONCE = 48  # five such arrays fit in a core's cache

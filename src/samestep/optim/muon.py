@@ -10,10 +10,10 @@ from torch import Tensor
 
 from samestep.mesh.buffers import Channel
 from samestep.mesh.mesh import Mesh
+from samestep.mesh.partition import FlatShard, Partition
 from samestep.mesh.shard import join
 from samestep.optim.base import Optimizer
 from samestep.optim.config import OptimConfig
-from samestep.parallel.partition import Part, Partition
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5
@@ -34,7 +34,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x.mT if tall else x
 
 
-def deal_batches(shapes: dict[int, tuple[int, ...]], ranks: int) -> list[list[list[int]]]:
+def assign_batches(shapes: dict[int, tuple[int, ...]], ranks: int) -> list[list[list[int]]]:
     """For each rank, batches of same-shaped tensors. The costliest batch goes to the idlest rank."""
     alike = defaultdict(list)
     for tensor, shape in sorted(shapes.items()):
@@ -46,13 +46,13 @@ def deal_batches(shapes: dict[int, tuple[int, ...]], ranks: int) -> list[list[li
         for start in range(0, len(tensors), size):
             batch = tensors[start : start + size]
             batches.append((cost * len(batch), batch))
-    dealt: list[list[list[int]]] = [[] for _ in range(ranks)]
+    assigned: list[list[list[int]]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for cost, batch in sorted(batches, key=lambda pair: -pair[0]):
         idlest = loads.index(min(loads))
-        dealt[idlest].append(batch)
+        assigned[idlest].append(batch)
         loads[idlest] += cost
-    return dealt
+    return assigned
 
 
 @dataclass(frozen=True)
@@ -60,16 +60,16 @@ class _Route:
     """Shards on their way between the ranks that hold them and the ranks that orthogonalise them."""
 
     channel: Channel
-    sent: list[tuple[Part, Tensor]]
-    received: list[tuple[Part, Tensor]]
+    sent: list[tuple[FlatShard, Tensor]]
+    received: list[tuple[FlatShard, Tensor]]
 
 
-def _route(mesh: Mesh, table: list[list[list[Part]]], dtype: torch.dtype) -> _Route:
+def _route(mesh: Mesh, table: list[list[list[FlatShard]]], dtype: torch.dtype) -> _Route:
     """`table[i][j]` lists what rank i sends to rank j."""
     counts = [[sum(part.shard.numel for part in parts) for parts in row] for row in table]
     channel = Channel(mesh.world, counts, dtype, mesh.device)
 
-    def views(flat: Tensor, parts: list[Part]) -> list[tuple[Part, Tensor]]:
+    def views(flat: Tensor, parts: list[FlatShard]) -> list[tuple[FlatShard, Tensor]]:
         return (
             list(zip(parts, flat.split([part.shard.numel for part in parts]), strict=True)) if parts else []
         )
@@ -97,9 +97,11 @@ class Muon(Optimizer):
     ) -> None:
         super().__init__(config, mesh, partition, master, tensors)
         self.dtype = dtype
-        dealt = deal_batches({tensor: partition.tensors[tensor].full_shape for tensor in tensors}, mesh.size)
-        self._batches = dealt[mesh.rank]
-        workers = [{tensor for batch in batches for tensor in batch} for batches in dealt]
+        assigned = assign_batches(
+            {tensor: partition.tensors[tensor].full_shape for tensor in tensors}, mesh.size
+        )
+        self._batches = assigned[mesh.rank]
+        workers = [{tensor for batch in batches for tensor in batch} for batches in assigned]
         counted, updated = (
             list(map(parts, partition.ranks)) for parts in (partition.counted, partition.updated)
         )

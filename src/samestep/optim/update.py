@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from samestep.mesh.mesh import Mesh
+from samestep.mesh.partition import FlatShard, Partition
 from samestep.mesh.shard import Shard
 from samestep.optim.adamw import AdamW
 from samestep.optim.base import Optimizer
@@ -13,7 +14,6 @@ from samestep.optim.config import OptimConfig
 from samestep.optim.lamb import ShardedLamb
 from samestep.optim.muon import Muon
 from samestep.optim.sgd import SGD
-from samestep.parallel.partition import Part, Partition
 
 
 class Update:
@@ -45,6 +45,6 @@ class Update:
         for optimizer in self.optimizers:
             optimizer.step(gradient, lr, counts)
 
-    def state(self, parts: Sequence[Part]) -> dict[str, list[tuple[Shard, Tensor]]]:
+    def state(self, parts: Sequence[FlatShard]) -> dict[str, list[tuple[Shard, Tensor]]]:
         """Views of each kind of state for `parts`."""
         return {kind: each.shards(kind, parts) for each in self.optimizers for kind in each.kinds}

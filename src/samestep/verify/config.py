@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from samestep.train.config import Settings
+from samestep.config.flags import Settings
 
 Fault = Literal["sampler-seed", "same-samples", "sum-for-mean", "scaled-lr", "dropped-micro-batch"]
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from samestep.checkpoint.manifest import CHECKPOINTS, Damaged, Manifest, complete, read_manifest
-from samestep.checkpoint.saved import read_tensor
+from samestep.config.file import read_config
+from samestep.config.flags import Settings, TrainConfig
+from samestep.config.recipe import recipe_of
 from samestep.errors import UsageError
+from samestep.models.saved import read_tensor
 from samestep.report.metrics import read_metrics, read_summary
-from samestep.train.config import Settings, TrainConfig
-from samestep.train.config_file import read_config
-from samestep.train.recipe import recipe_of
-from samestep.train.run_folder import CONFIG
+from samestep.run.run_folder import CONFIG
 
 FORMAT = 1
 NOT_BITS = {"format", "exchange_ms", "tokens_per_second", "mfu"}

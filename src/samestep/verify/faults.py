@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from samestep.data.batches import BatchSource
+from samestep.engine.objective import MicroBatch
+from samestep.engine.reducer import Reduced
 from samestep.mesh.mesh import Mesh
-from samestep.parallel.reducer import Reduced
-from samestep.rules.rule import MicroBatch
-from samestep.train.plan import Plan
-from samestep.train.trainer import Trainer
+from samestep.run.spec import RunSpec
+from samestep.run.trainer import Trainer
 from samestep.verify.config import Fault
 
 
 class Faulty(Trainer):
     """A `Trainer` when `fault` is None. Like the real mistakes, these spare a lone data-parallel rank."""
 
-    def __init__(self, plan: Plan, mesh: Mesh, fault: Fault | None) -> None:
-        super().__init__(plan, mesh)
+    def __init__(self, spec: RunSpec, mesh: Mesh, fault: Fault | None) -> None:
+        super().__init__(spec, mesh)
         self._fault = fault if mesh.dp.size > 1 else None
         if self._fault == "sampler-seed":
             seed = self.config.step.seed + mesh.dp.index
@@ -29,7 +29,7 @@ class Faulty(Trainer):
         return super().micro_batch(step, index)
 
     def compute(self, step: int, index: int) -> list[Tensor | float]:
-        if self._fault == "dropped-micro-batch" and index == self.plan.micro_batches - 1:
+        if self._fault == "dropped-micro-batch" and index == self.spec.micro_batches - 1:
             return [0.0] * len(self.rule.sums)
         return super().compute(step, index)
 

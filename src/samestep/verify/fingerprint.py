@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.parallel.partition import BLOCK
+from samestep.mesh.partition import BLOCK
 
 SKETCH = 16  # numbers in a sketch
 BLOCKS_AT_ONCE = 1024

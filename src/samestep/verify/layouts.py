@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Literal
 
 from samestep.mesh import hardware
-from samestep.train import assemble
-from samestep.train.memory import estimate
-from samestep.train.plan import Plan
+from samestep.run import assemble
+from samestep.run.memory import estimate
+from samestep.run.spec import RunSpec
 
 CPU_RANKS = 4  # tried on any CPU: ranks that share a core are slower, but give the same bits
 PROCESS_BYTES = 300_000_000
@@ -24,9 +24,9 @@ class Layout:
     shared_memory: bool = True
 
     @staticmethod
-    def of(plan: Plan) -> "Layout":
-        layout = plan.config.layout
-        return Layout(plan.ranks, layout.tp, layout.zero, layout.recompute, layout.shared_memory)
+    def of(spec: RunSpec) -> "Layout":
+        layout = spec.config.layout
+        return Layout(spec.ranks, layout.tp, layout.zero, layout.recompute, layout.shared_memory)
 
     @property
     def dp(self) -> int:
@@ -38,25 +38,25 @@ class Layout:
         others["--no-shared-memory"] = not self.shared_memory
         return " ".join([f"--ranks {self.ranks}", *(flag for flag, given in others.items() if given)])
 
-    def apply(self, plan: Plan) -> Plan:
-        layout = replace(plan.config.layout, **asdict(self))
-        return replace(plan, ranks=self.ranks, config=replace(plan.config, layout=layout))
+    def apply(self, spec: RunSpec) -> RunSpec:
+        layout = replace(spec.config.layout, **asdict(self))
+        return replace(spec, ranks=self.ranks, config=replace(spec.config, layout=layout))
 
 
 BASELINE = Layout()
 BESIDE_DDP = Layout(2, zero=0, shared_memory=False)  # the nearest of ours to what DDP does
 
 
-def most_ranks(plan: Plan) -> int:
-    workers = hardware.workers(plan.device, plan.config.kernels.threads)
-    return workers if plan.device == "cuda" else max(workers, CPU_RANKS)
+def most_ranks(spec: RunSpec) -> int:
+    workers = hardware.workers(spec.device, spec.config.kernels.threads)
+    return workers if spec.device == "cuda" else max(workers, CPU_RANKS)
 
 
-def candidates(plan: Plan) -> list[Layout]:
+def candidates(spec: RunSpec) -> list[Layout]:
     """Every way of exchanging and of sharding at least once, rather than every combination."""
-    most, slices = most_ranks(plan), plan.config.step.slices or 1
-    busiest = min(hardware.workers(plan.device, plan.config.kernels.threads), plan.micro_batches)
-    layouts = [Layout(recompute=True)] if plan.config.step.rule == "backprop" else []
+    most, slices = most_ranks(spec), spec.config.step.slices or 1
+    busiest = min(hardware.workers(spec.device, spec.config.kernels.threads), spec.micro_batches)
+    layouts = [Layout(recompute=True)] if spec.config.step.rule == "backprop" else []
     # Two numbers add up alike in either order, so only a third rank can show a wrong order.
     layouts += [Layout(2), Layout(2, shared_memory=False), BESIDE_DDP, Layout(3 if most > 2 else 2, zero=0)]
     layouts += [Layout(busiest)]
@@ -75,11 +75,11 @@ def _memory(device: str) -> int:
     return total
 
 
-def fits(plan: Plan, layout: Layout, followed: bool = False) -> bool:
+def fits(spec: RunSpec, layout: Layout, followed: bool = False) -> bool:
     """By the estimate that --dry-run shows. `followed` adds a reference beside each rank."""
-    each = sum(estimate(layout.apply(plan)).values()) + PROCESS_BYTES
+    each = sum(estimate(layout.apply(spec)).values()) + PROCESS_BYTES
     if followed:
-        logits = plan.micro_batch * plan.model.seq * plan.model.vocab_size
-        each += 4 * (REFERENCE_COPIES * sum(assemble.parameter_counts(assemble.skeleton(plan))) + 3 * logits)
-        each += 2 * estimate(BASELINE.apply(plan))["activations"]  # in fp32, at worst
-    return each * (1 if plan.device == "cuda" else layout.ranks) <= _memory(plan.device)
+        logits = spec.micro_batch * spec.model.seq * spec.model.vocab_size
+        each += 4 * (REFERENCE_COPIES * sum(assemble.parameter_counts(assemble.skeleton(spec))) + 3 * logits)
+        each += 2 * estimate(BASELINE.apply(spec))["activations"]  # in fp32, at worst
+    return each * (1 if spec.device == "cuda" else layout.ranks) <= _memory(spec.device)

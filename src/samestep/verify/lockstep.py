@@ -14,10 +14,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from samestep.engine.reducer import Reduced
 from samestep.mesh.mesh import Mesh
 from samestep.mesh.shard import Shard, join
-from samestep.parallel.reducer import Reduced
-from samestep.train.plan import Plan
+from samestep.run.spec import RunSpec
 from samestep.verify.causes import Finding, explain_factor, explain_rate, explain_samples, ratio_of
 from samestep.verify.config import Fault
 from samestep.verify.faults import Faulty
@@ -43,9 +43,9 @@ BF16_OUTLIER, BF16_HEADROOM = 0.25, 10
 ULP = torch.finfo(torch.float32).eps
 
 
-def tolerances(plan: Plan) -> dict[str, float]:
-    muon = {"Muon update": MUON_TOLERANCE} if plan.config.update.optimizer == "muon" else {}
-    return TOLERANCES | (BF16_TOLERANCES if plan.config.kernels.bf16 else {}) | muon
+def tolerances(spec: RunSpec) -> dict[str, float]:
+    muon = {"Muon update": MUON_TOLERANCE} if spec.config.update.optimizer == "muon" else {}
+    return TOLERANCES | (BF16_TOLERANCES if spec.config.kernels.bf16 else {}) | muon
 
 
 @dataclass
@@ -103,12 +103,12 @@ def _close(
 class Followed(Observed):
     """A trainer with a reference beside it: the plain loop on one rank, DDP on more. Each rank holds everything."""
 
-    def __init__(self, plan: Plan, mesh: Mesh, fault: Fault | None) -> None:
-        super().__init__(plan, mesh, fault)
-        assert mesh.tp.size == 1 and (mesh.size == 1 or not plan.config.layout.zero)
-        self.agreement, self._tolerances = Agreement(), tolerances(plan)
+    def __init__(self, spec: RunSpec, mesh: Mesh, fault: Fault | None) -> None:
+        super().__init__(spec, mesh, fault)
+        assert mesh.tp.size == 1 and (mesh.size == 1 or not spec.config.layout.zero)
+        self.agreement, self._tolerances = Agreement(), tolerances(spec)
         self._parts = self.partition.updated(mesh.rank)
-        self._loop = PlainLoop(plan, mesh)
+        self._loop = PlainLoop(spec, mesh)
         self._parameters = dict(self._loop.model.named_parameters())
         self._plain = PlainUpdate(self.config.update, self._parameters, self._loop.model.is_embedding)
         self._mean: dict[str, Tensor] = {}  # our gradient, before clipping
@@ -158,7 +158,7 @@ class Followed(Observed):
     def _in_fp32(self) -> Faulty:
         kernels = replace(self.config.kernels, bf16=False, compile=False)
         return Faulty(
-            replace(self.plan, config=replace(self.config, kernels=kernels)), self.mesh, self._fault
+            replace(self.spec, config=replace(self.config, kernels=kernels)), self.mesh, self._fault
         )
 
     def _compare_gradient(self, step: int, row: dict[str, float]) -> None:

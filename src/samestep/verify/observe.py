@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from samestep.engine.objective import MicroBatch
+from samestep.engine.reducer import Reduced
 from samestep.mesh.mesh import Mesh
-from samestep.parallel.reducer import Reduced
-from samestep.rules.rule import MicroBatch
-from samestep.train.plan import Plan
+from samestep.run.spec import RunSpec
 from samestep.verify.config import Fault
 from samestep.verify.faults import Faulty
 from samestep.verify.fingerprint import SKETCH, hash_of, sketch_of
@@ -40,8 +40,8 @@ def hash_samples(batch: MicroBatch) -> str:
 class Observed(Faulty):
     """It sees what the trainer did, and is not told what was planted."""
 
-    def __init__(self, plan: Plan, mesh: Mesh, fault: Fault | None) -> None:
-        super().__init__(plan, mesh, fault)
+    def __init__(self, spec: RunSpec, mesh: Mesh, fault: Fault | None) -> None:
+        super().__init__(spec, mesh, fault)
         self.names = [tensor.name for tensor in self.partition.tensors]
         self._counted = self.partition.counted(mesh.rank)
         self._samples: Samples = []

@@ -14,34 +14,34 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from samestep.data.batches import BatchSource
+from samestep.engine.objective import MicroBatch
 from samestep.mesh import hardware
 from samestep.mesh.mesh import Mesh
 from samestep.models.base import LanguageModel
 from samestep.models.transformer import Transformer
-from samestep.rules.rule import MicroBatch
+from samestep.run import assemble
+from samestep.run.spec import RunSpec
 from samestep.seeds import seed_of
-from samestep.train import assemble
-from samestep.train.plan import Plan
 
 
-def _network(plan: Plan, device: torch.device) -> LanguageModel:
-    model = assemble.skeleton(plan).to_empty(device=device)
+def _network(spec: RunSpec, device: torch.device) -> LanguageModel:
+    model = assemble.skeleton(spec).to_empty(device=device)
     if isinstance(model, Transformer):
         model.sparse = model.recompute = False
     return model
 
 
-class _Objective(nn.Module):
+class _PlainObjective(nn.Module):
     """A micro-batch's summed loss, and a number whose backward pass gives the rule's gradient."""
 
-    def __init__(self, plan: Plan, device: torch.device) -> None:
+    def __init__(self, spec: RunSpec, device: torch.device) -> None:
         super().__init__()
-        self.model, self.rule = _network(plan, device), None
+        self.model, self.rule = _network(spec, device), None
         if not isinstance(self.model, Transformer):
             # These rules call backward themselves, which DDP must not see: they get a twin with the same storage.
-            twin = assemble.skeleton(plan)
+            twin = assemble.skeleton(spec)
             twin.load_state_dict(self.model.state_dict(), assign=True)
-            self.rule = assemble.make_rule(plan, twin)
+            self.rule = assemble.make_rule(spec, twin)
 
     def forward(self, batch: MicroBatch, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         if self.rule is None:
@@ -60,20 +60,20 @@ class _Objective(nn.Module):
 
 
 class PlainLoop:
-    def __init__(self, plan: Plan, mesh: Mesh) -> None:
-        self.plan, self.mesh = plan, mesh
-        objective = _Objective(plan, mesh.device)
+    def __init__(self, spec: RunSpec, mesh: Mesh) -> None:
+        self.spec, self.mesh = spec, mesh
+        objective = _PlainObjective(spec, mesh.device)
         self.model, self.rule = objective.model, objective.rule
         self._module: Any = objective
         if mesh.size > 1:
             self._module = DistributedDataParallel(objective, process_group=mesh.world.group)
-        self._source = BatchSource(plan.split()[0], plan.config.step.sequences, plan.config.step.seed)
+        self._source = BatchSource(spec.split()[0], spec.config.step.sequences, spec.config.step.seed)
 
     def batches(self, step: int) -> list[MicroBatch]:
         tokens = torch.from_numpy(self._source.rows(step, 0, self._source.batch)).to(self.mesh.device)
         return [
-            MicroBatch(rows[:, :-1], rows[:, 1:], step, index, index * self.plan.micro_batch)
-            for index, rows in enumerate(tokens.split(self.plan.micro_batch))
+            MicroBatch(rows[:, :-1], rows[:, 1:], step, index, index * self.spec.micro_batch)
+            for index, rows in enumerate(tokens.split(self.spec.micro_batch))
         ]
 
     def gradient(self, step: int, dtype: torch.dtype) -> tuple[float, dict[str, Tensor]]:
@@ -87,7 +87,7 @@ class PlainLoop:
         total = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
         self.model.zero_grad()
         for batch in mine:
-            seed = seed_of(self.plan.config.step.seed, "noise", step, batch.index)
+            seed = seed_of(self.spec.config.step.seed, "noise", step, batch.index)
             hardware.generator(self.mesh.device).manual_seed(seed)
             with self._module.no_sync() if ranks > 1 and batch is not mine[-1] else contextlib.nullcontext():
                 loss, objective = self._module(batch, dtype)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from samestep.errors import UsageError
 from samestep.mesh.launch import RankFailed, launch
-from samestep.train.plan import Plan
+from samestep.run.spec import RunSpec
 from samestep.verify.causes import Finding, first_difference, ratio_of
 from samestep.verify.config import Fault
 from samestep.verify.layouts import BASELINE, BESIDE_DDP, Layout, candidates, fits, most_ranks
@@ -76,29 +76,31 @@ def _unsound(baseline: Trial) -> str | None:
 class Suite:
     """With `every_layout` false, only the plan's own layout and the references are run."""
 
-    def __init__(self, plan: Plan, steps: int, fault: Fault | None = None, every_layout: bool = True) -> None:
-        self.plan, self.steps, self.fault = plan, steps, fault
-        self.report = Report(steps, plan.recipe, tolerances(plan), fault)
+    def __init__(
+        self, spec: RunSpec, steps: int, fault: Fault | None = None, every_layout: bool = True
+    ) -> None:
+        self.spec, self.steps, self.fault = spec, steps, fault
+        self.report = Report(steps, spec.recipe, tolerances(spec), fault)
         self._signals: list[int] = []
-        own, skipped = Layout.of(plan), self.report.not_checked
-        offered = candidates(plan) if every_layout else [own, BESIDE_DDP]
+        own, skipped = Layout.of(spec), self.report.not_checked
+        offered = candidates(spec) if every_layout else [own, BESIDE_DDP]
         self.layouts = []
         for layout in dict.fromkeys([*offered, own]):
-            if layout != own and not fits(plan, layout):
+            if layout != own and not fits(spec, layout):
                 skipped.append(f"{layout.flags}: it would not fit in memory")
             elif layout != BASELINE:
                 self.layouts.append(layout)
         self._followed = set()
         for layout, name in ((BASELINE, "the plain loop"), (BESIDE_DDP, "DDP")):
-            if layout.ranks > most_ranks(plan):
+            if layout.ranks > most_ranks(spec):
                 skipped.append("several ranks and DDP: there is one GPU; --device cpu checks them on the CPU")
-            elif fits(plan, layout, followed=True):
+            elif fits(spec, layout, followed=True):
                 self._followed.add(layout)
             else:
                 skipped.append(f"{name}: it would not fit in memory beside samestep's run")
-        if plan.micro_batches == 1:
+        if spec.micro_batches == 1:
             skipped.append("adding gradients across ranks: a step has one micro-batch; lower --micro-batch")
-        if fault and plan.micro_batches == 1:
+        if fault and spec.micro_batches == 1:
             raise UsageError("--inject needs a step of at least two micro-batches; lower --micro-batch")
         if fault and all(layout.dp == 1 for layout in self.layouts):
             raise UsageError("--inject needs two data-parallel ranks; use --device cpu or a smaller model")
@@ -141,7 +143,7 @@ class Suite:
         return report
 
     def _trial(self, layout: Layout, followed: bool) -> Trial:
-        work = (layout.apply(self.plan), self.steps, self.fault, followed)
+        work = (layout.apply(self.spec), self.steps, self.fault, followed)
         trial = launch(run_rank, layout.ranks, *work, seen=self._signals)[0]
         assert trial
         return trial

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from samestep.checkpoint.model_file import weights_sha256
 from samestep.mesh import hardware
-from samestep.train.job import connect_for
-from samestep.train.plan import Plan
+from samestep.run.job import connect_for
+from samestep.run.spec import RunSpec
 from samestep.verify.config import Fault
 from samestep.verify.lockstep import Agreement, Followed
 from samestep.verify.observe import Observed, Record
@@ -30,10 +30,10 @@ class Trial:
         return statistics.median(record.row["exchange_ms"] for record in self.records[1:])
 
 
-def run_rank(plan: Plan, steps: int, fault: Fault | None, followed: bool) -> Trial | None:
+def run_rank(spec: RunSpec, steps: int, fault: Fault | None, followed: bool) -> Trial | None:
     """For `launch`. Only rank 0 returns the trial."""
-    with connect_for(plan) as mesh:
-        trainer = (Followed if followed else Observed)(plan, mesh, fault)
+    with connect_for(spec) as mesh:
+        trainer = (Followed if followed else Observed)(spec, mesh, fault)
         trainer.initialise()
         records = []
         for step in range(steps + 1):
@@ -42,7 +42,7 @@ def run_rank(plan: Plan, steps: int, fault: Fault | None, followed: bool) -> Tri
                 records.append(record)
         digest = weights_sha256(trainer.full_weights())
         transport = (
-            "nccl" if plan.device == "cuda" else "shared memory" if mesh.world.shares_memory else "gloo"
+            "nccl" if spec.device == "cuda" else "shared memory" if mesh.world.shares_memory else "gloo"
         )
         trial = Trial(
             trainer.names,

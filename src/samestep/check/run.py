@@ -1,0 +1,154 @@
+"""The check from end to end: run the ranks, run a single process, judge."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+import numpy as np
+
+from samestep.check import exits, replicas, samples, sketches
+from samestep.check.launch import Launcher
+from samestep.check.record import Run
+from samestep.check.reference import Comparison
+from samestep.check.result import CHECKS, Report, count
+from samestep.errors import UsageError
+
+_MOST_RANKS = 64
+_AGAINST_SINGLE = ("gradients", "schedule", "weights")
+_NOTES = {
+    "few gpus": "there are fewer GPUs than ranks, so the script ran on the CPU",
+    "gloo for nccl": "the script asks for NCCL and ran on Gloo",
+    "fake cuda": (
+        "the script asks for CUDA and ran on the CPU, where CUDA's autocast and GradScaler do nothing"
+    ),
+    "dropout": "dropout was switched off so that runs can be compared; its masks are not checked",
+    "compile": "torch.compile was switched off; the compiled code is not checked",
+    "by hand": "no torch.optim optimizer was seen, so each change of the weights counts as a step",
+    "join": "steps after the first Join context are not checked",
+}
+
+
+def check(
+    script: str | os.PathLike[str],
+    args: Sequence[str] = (),
+    *,
+    ranks: int = 2,
+    steps: int = 5,
+    reference: Sequence[str] | None = None,
+    timeout: float = 120.0,
+    strict: bool = False,
+    launcher: Launcher | None = None,
+) -> Report:
+    """`reference` replaces `args` for the single process. `timeout` is in seconds, for each step."""
+    script = os.fspath(script)
+    if not os.path.isfile(script):
+        raise UsageError(
+            f"there is no script {script!r}; give the Python file itself, without python or torchrun"
+        )
+    if not hasattr(os, "fork"):
+        raise UsageError("check forks its ranks, which this system cannot do; on Windows, use WSL")
+    if not 2 <= ranks <= _MOST_RANKS:
+        raise UsageError(f"--ranks must be from 2 to {_MOST_RANKS}, not {ranks}")
+    if steps < 1:
+        raise UsageError(f"--steps must be at least 1, not {steps}")
+    if not 0 < timeout < math.inf:
+        raise UsageError(f"--timeout must be a positive number of seconds, not {timeout}")
+
+    report = Report(script, ranks, strict)
+    runs: list[Run] = []
+    with ExitStack() as stack, np.errstate(all="ignore"):
+        host = launcher or stack.enter_context(Launcher())
+
+        def start(argv: Sequence[str], size: int, fake_cuda: bool) -> Run:
+            runs.append(
+                host.run(
+                    script,
+                    list(argv),
+                    ranks=size,
+                    steps=steps,
+                    timeout=timeout,
+                    gpus=ranks,
+                    fake_cuda=fake_cuda,
+                )
+            )
+            return runs[-1]
+
+        run = start(args, ranks, fake_cuda=False)
+        if exits.wants_gpu(run):
+            run = start(args, ranks, fake_cuda=True)
+        report.steps = run.steps
+        exits.check(run, report, timeout)
+        single_args = args if reference is None else reference
+        _judge(run, lambda: start(single_args, 1, "fake cuda" in run.flags), reference is not None, report)
+
+    report.notes += [note for flag, note in _NOTES.items() if flag in run.flags]
+    written = {path for each in runs for trace in each.traces for path in trace.facts.wrote}
+    report.files_written = sorted(_shown(path) for path in written if os.path.isfile(path))
+    return report
+
+
+def _judge(run: Run, run_single: Callable[[], Run], asked: bool, report: Report) -> None:
+    stopped = exits.trouble(run) is not None
+    if not run.steps or not run.traces[0].facts.start:
+        if stopped:
+            return report.skip("the script did not complete a step", *CHECKS)
+        report.output = "\n".join(run.endings[0].output.rstrip().split("\n")[-20:])
+        return report.doubt("the script ended before every rank had updated its weights", *CHECKS)
+    if "joined" not in run.flags:
+        return report.doubt(
+            "the script never called init_process_group, so its ranks are unrelated runs", *CHECKS
+        )
+
+    single = None if stopped else run_single()
+    if replicas.is_model_split(run, single):
+        return report.doubt(
+            "the ranks hold different parts of the model; only data parallelism is checked", *CHECKS
+        )
+    replicas.check(run, report)
+    samples.check(run, single, report)
+
+    for index in range(run.steps):
+        if not math.isfinite(sketches.size(sketches.of(run.at(index)[0].stepped))):
+            return report.doubt(f"the weights are not finite after step {index + 1}", *CHECKS)
+    start, end = run.traces[0].facts.start, run.at(run.steps - 1)[0].settled
+    if all(end[name].checksum == start[name].checksum for name in end):
+        report.doubt(f"no weight changed in {count(run.steps, 'step')}, so agreement shows nothing")
+
+    if single is None:
+        report.skip("the ranks did not finish", *CHECKS)
+    elif obstacle := _obstacle(run, single):
+        # Many scripts cannot run alone. With --reference, the user has said that this one can.
+        (report.doubt if asked else report.skip)(obstacle, *_AGAINST_SINGLE)
+    else:
+        Comparison(run, single, report, lambda steps: _same(single, run_single(), steps)).check()
+
+
+def _obstacle(run: Run, single: Run) -> str | None:
+    """Why the single process is no reference."""
+    saved = {path for trace in run.traces for path in trace.facts.wrote_in_training}
+    first, second = run.traces[0].facts, single.traces[0].facts
+    resumed = sorted(saved & second.read - first.read)
+    if resumed and (not single.steps or replicas.differing([first.start, second.start])):
+        return (
+            f"the single process resumed from {_shown(resumed[0])}, which the ranks wrote; give it another "
+            "folder with --reference"
+        )
+    if not single.steps:
+        return f"the single process took no step: {exits.trouble(single) or 'the script ended first'}"
+    return None
+
+
+def _same(a: Run, b: Run, steps: int) -> bool:
+    if b.steps < steps:
+        return False
+    # Gradients too, since Adam's first step sees only their signs.
+    first, second = (sketches.local_sum(run.at(steps - 1)) for run in (a, b))
+    if sketches.size(sketches.minus(first, second)) > 1e-3 * sketches.size(first):
+        return False
+    return not replicas.differing([run.at(steps - 1)[0].stepped for run in (a, b)], a.traces[0].facts.start)
+
+
+def _shown(path: str) -> str:
+    relative = os.path.relpath(path)
+    return path if relative.startswith("..") else relative

@@ -1,0 +1,1 @@
+"""Flags, presets, config files and the recipe."""

@@ -1,0 +1,91 @@
+"""Flags as TOML. Keys are the flags' names, with or without their sections."""
+
+import difflib
+import json
+import tomllib
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import tomli_w
+
+from samestep.config.flags import SECTIONS, Settings, TrainConfig
+from samestep.data.decode import read_text
+from samestep.errors import UsageError, flag
+
+FORMAT = 1
+ALIASES = {"lr": "max_lr"}
+TYPES = {name: hint for cls in SECTIONS.values() for name, hint in typing.get_type_hints(cls).items()}
+WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text in quotes"}
+
+
+def _converted(value: Any, hint: Any) -> Any:
+    """`value` as the type `hint`, or a TypeError that says what is wanted."""
+    origin, options = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        return _converted(value, options[0])  # the other is None, which TOML cannot say
+    if origin is Literal:
+        if not any(value == option and type(value) is type(option) for option in options):
+            raise TypeError(f"one of {', '.join(map(json.dumps, options))}")
+        return value
+    if origin is tuple:
+        any_length = options[-1] is ...
+        items = [value] if any_length and isinstance(value, str) else value
+        if not isinstance(items, list) or not (any_length or len(items) == len(options)):
+            raise TypeError("a list" if any_length else f"a list of {len(options)}")
+        return tuple(_converted(item, options[0]) for item in items)
+    if hint is float and type(value) is int:
+        return float(value)
+    if hint is int and type(value) is float and value.is_integer():
+        return int(value)
+    if type(value) is not hint:
+        raise TypeError(WORDS[hint])
+    return value
+
+
+def _entries(document: Mapping[str, Any], path: Path) -> Iterator[tuple[str, Any]]:
+    for key, value in document.items():
+        if not isinstance(value, dict) or key in TYPES:
+            yield key, value
+        elif key in SECTIONS:
+            yield from value.items()
+        else:
+            raise UsageError(f"{path}: unknown section [{key}]; the sections are {', '.join(SECTIONS)}")
+
+
+def read_config(path: Path) -> Settings:
+    try:
+        document = tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from error
+    if (found := document.pop("format", FORMAT)) != FORMAT:
+        raise UsageError(f"{path} has format {found!r}, and this samestep reads {FORMAT}; upgrade samestep")
+    settings: Settings = {}
+    for key, value in _entries(document, path):
+        name = key.replace("-", "_")
+        name = ALIASES.get(name, name)
+        if name not in TYPES:
+            if name in ("out", "resume", "stop_after", "preset", "config", "dry_run"):
+                raise UsageError(f"{path}: give {key!r} on the command line, as {flag(name)}")
+            close = difflib.get_close_matches(name.lower(), TYPES, 1)
+            hint = f"did you mean {close[0]!r}?" if close else "`samestep train --help` lists them"
+            raise UsageError(f"{path}: unknown key {key!r}; {hint}")
+        if name in settings:
+            raise UsageError(f"{path}: {name} is set twice; keep one")
+        try:
+            settings[name] = _converted(value, TYPES[name])
+        except (TypeError, OverflowError) as error:
+            raise UsageError(f"{path}: {key} must be {error}, not {value!r}") from error
+    return settings
+
+
+def config_text(config: TrainConfig, unused: frozenset[str]) -> str:
+    """Every flag that has a value and a meaning for this run."""
+    sections = {
+        section: {k: v for k, v in config.settings(section).items() if v is not None and k not in unused}
+        for section in SECTIONS
+    }
+    text = tomli_w.dumps({"format": FORMAT, **{section: keys for section, keys in sections.items() if keys}})
+    return text.encode("utf-8", "replace").decode()  # a file's name need not be text

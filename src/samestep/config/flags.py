@@ -1,0 +1,148 @@
+"""Every flag of `samestep train`, and which of them are the recipe."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from samestep.data.config import DataConfig
+from samestep.eqprop.config import EqpropConfig
+from samestep.errors import require
+from samestep.models.config import ModelConfig
+from samestep.optim.config import OptimConfig
+
+Settings = dict[str, Any]  # flags by their underscore names, which are unique across sections
+
+
+@dataclass(frozen=True)
+class StepConfig:
+    """How a step is cut. Part of the recipe."""
+
+    steps: int = 1000
+    """Optimizer steps in the whole run."""
+    batch: int = 32
+    """Sequences in a step over all ranks, before --accum-steps."""
+    accum_steps: int = 1
+    """Multiplies --batch. Only the product matters."""
+    micro_batch: int | None = None
+    """Sequences computed together; ranks share out the micro-batches. Default: from the batch and the model."""
+    slices: int | None = None
+    """Pieces that heads, feed-forward columns and the vocabulary are computed in. Default: --tp."""
+    seed: int = 0
+    """Decides the initial weights, the order of the data and all noise."""
+    rule: Literal["backprop", "eqprop", "adjoint", "bptt"] = "backprop"
+    """How gradients are made. The last three train the equilibrium transformer."""
+
+    def __post_init__(self) -> None:
+        counts = ("steps", "batch", "accum_steps", "micro_batch", "slices")
+        require(self, counts, lambda value: 1 <= value < 1 << 40, "at least 1 and below 2**40")
+        require(self, ("seed",), lambda value: abs(value) < 1 << 63, "a 64-bit number")
+
+    @property
+    def sequences(self) -> int:
+        return self.batch * self.accum_steps
+
+
+@dataclass(frozen=True)
+class KernelConfig:
+    """The arithmetic. Each of these may change the bits."""
+
+    bf16: bool | None = None
+    """Compute in bf16, with fp32 master weights. Default: where the hardware has it."""
+    flash: bool | None = None
+    """Fused attention. Default: where it is faster for the device and the shape."""
+    compile: bool = False
+    """Compile the blocks with torch.compile."""
+    threads: int = 1
+    """Threads in each rank. Use cores by adding ranks instead."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto takes the GPUs if there are any."""
+
+    def __post_init__(self) -> None:
+        require(self, ("threads",), lambda value: 1 <= value <= 1024, "from 1 to 1024")
+
+
+@dataclass(frozen=True)
+class LayoutConfig:
+    """Who does the work. None of these changes the bits."""
+
+    ranks: int | None = None
+    """Processes in all. Default: one for each GPU or core that the step can keep busy."""
+    tp: int = 1
+    """Ranks that share out the slices of one model."""
+    zero: Literal[0, 1] = 1
+    """1 shards the optimizer's state and work over the data-parallel ranks."""
+    recompute: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    shared_memory: bool = True
+    """On one host, exchange through shared memory instead of Gloo."""
+    timeout: float = 600
+    """Seconds to wait for a silent rank."""
+    max_restarts: int = 0
+    """Times to continue from the last checkpoint after a rank dies or hangs."""
+
+    def __post_init__(self) -> None:
+        require(self, ("ranks", "tp"), lambda value: value >= 1, "at least 1")
+        require(self, ("timeout",), lambda value: 0 < value <= 1e7, "above 0 and at most 1e7")
+        require(self, ("max_restarts",), lambda value: value >= 0, "at least 0")
+
+
+@dataclass(frozen=True)
+class OutputConfig:
+    """What is shown and saved. None of these changes the bits."""
+
+    log_every: int | None = None
+    """Steps between printed lines. metrics.jsonl has every step. Default: a twentieth of --steps."""
+    eval_every: int = 250
+    """Steps between validations; 0 for only the last."""
+    eval_batches: int = 20
+    """Batches in each validation, spread over the split; 0 for all of it. The last always takes all."""
+    save_every: int | None = None
+    """Steps between checkpoints; 0 for only the last. Default: every five minutes."""
+    keep: int = 3
+    """Checkpoints to keep."""
+    ckpt: str | None = None
+    """Folder or .safetensors file for the best model. Default: best/ in the run folder."""
+    tensorboard: bool = False
+    """Also log to TensorBoard, in the run folder."""
+    wandb: str | None = None
+    """Also log to this Weights & Biases project."""
+
+    def __post_init__(self) -> None:
+        cadences = ("log_every", "eval_every", "eval_batches", "save_every")
+        require(self, cadences, lambda value: value >= 0, "at least 0")
+        require(self, ("keep",), lambda value: value >= 1, "at least 1")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    step: StepConfig = field(default_factory=StepConfig)
+    update: OptimConfig = field(default_factory=OptimConfig)
+    kernels: KernelConfig = field(default_factory=KernelConfig)
+    layout: LayoutConfig = field(default_factory=LayoutConfig)
+    output: OutputConfig = field(default_factory=OutputConfig)
+    eqprop: EqpropConfig = field(default_factory=EqpropConfig)
+
+    @staticmethod
+    def of(settings: Mapping[str, Any]) -> "TrainConfig":
+        sections = {
+            section: cls(**{name: settings[name] for name in names_in(section) if name in settings})
+            for section, cls in SECTIONS.items()
+        }
+        return TrainConfig(**sections)
+
+    def settings(self, *sections: str) -> Settings:
+        """The flags of these sections, or of all."""
+        return {
+            name: getattr(getattr(self, section), name)
+            for section in sections or SECTIONS
+            for name in names_in(section)
+        }
+
+
+SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(TrainConfig)}
+
+
+def names_in(section: str) -> list[str]:
+    return [each.name for each in fields(SECTIONS[section])]

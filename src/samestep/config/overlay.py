@@ -1,0 +1,22 @@
+"""Laying one source of flags over another: defaults, a stored run, a preset, a file, the command line."""
+
+import math
+
+from samestep.config.flags import Settings
+
+
+def overlay(lower: Settings, upper: Settings) -> Settings:
+    """`upper` wins, and what `lower` derived from a value that `upper` changes is dropped."""
+    changed = {name for name, value in upper.items() if lower.get(name) != value}
+    stale: set[str] = set()
+    if changed & {"dim", "heads"}:
+        stale |= {"head_dim"}
+    if "head_dim" in changed:
+        stale |= {"dim"} if "heads" in upper else {"heads"}
+    if "heads" in changed and lower.get("kv_heads") == lower.get("heads"):
+        stale |= {"kv_heads"}
+    if "batch" in changed:
+        stale |= {"accum_steps"}
+    if "max_lr" in changed and math.isclose(lower.get("min_lr", -1) * 10, lower.get("max_lr", 0)):
+        stale |= {"min_lr"}
+    return {name: value for name, value in lower.items() if name not in stale} | upper

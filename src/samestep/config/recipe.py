@@ -1,0 +1,42 @@
+"""The recipe: everything that may change the bits, apart from the platform."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from samestep.config.flags import Settings, TrainConfig
+from samestep.config.resolve import unused_by
+from samestep.errors import UsageError, flag
+from samestep.report.metrics import FINGERPRINTS
+
+
+def recipe_of(config: TrainConfig) -> Settings:
+    """Of a resolved config, as JSON values. A plan adds the fingerprints of the corpus and the tokenizer."""
+    recipe = config.settings("model", "step", "update", "eqprop")
+    recipe |= {name: getattr(config.kernels, name) for name in ("bf16", "flash", "compile")}
+    recipe |= {"batch": config.step.sequences, "val_tokens": config.data.val_tokens}
+    # Where the first weights were stored is no more a part of it than where the corpus is.
+    left_out = unused_by(config.step.rule) | {"accum_steps", "init"}
+    return json.loads(json.dumps({name: value for name, value in recipe.items() if name not in left_out}))
+
+
+def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """A phrase for each field that both have and that differs."""
+    return [
+        f"the {name} has changed"
+        if name in FINGERPRINTS
+        else f"{flag(name)} was {before[name]}, now {after[name]}"
+        for name in before
+        if name in after and before[name] != after[name]
+    ]
+
+
+def check_continuation(before: Mapping[str, Any], after: Mapping[str, Any], where: object) -> None:
+    """Only `steps` may change, and only upwards."""
+    if after["steps"] > before["steps"]:
+        after = {**after, "steps": before["steps"]}
+    if changes := differences(before, after):
+        raise UsageError(
+            f"cannot resume {where} with another recipe: {'; '.join(changes)}. "
+            f"Undo that, or start a new run from its weights with --init {where} and another --out"
+        )

@@ -1,0 +1,117 @@
+"""From the flags given to a complete config: the defaults that depend on others, and the checks between flags."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from samestep.config.flags import Settings, TrainConfig, names_in
+from samestep.errors import UsageError, flag
+from samestep.mesh import hardware
+from samestep.mesh.rendezvous import current_job
+from samestep.models.config import divisors
+
+NOT_FOR_EQUILIBRIUM = {
+    "bf16": "the gradient is a small difference between two states, which bf16 rounds away",
+    "tp": "its one block is not sliced; use more --ranks instead",
+    "slices": "its one block is not sliced",
+    "dropout": "noise would leave it no fixed point",
+    "compile": "its solvers branch on their data",
+    "recompute": "it keeps no activations to recompute",
+    "flash": "use --sdpa for fused attention",
+    **dict.fromkeys(("layers", "ffn", "kv_heads"), "it has one block, sized by --dim and --heads"),
+    **dict.fromkeys(("tie", "rope_theta", "norm_eps"), "its block has no such part"),
+}
+HARMLESS = {"bf16": False, "tp": 1, "slices": 1, "dropout": 0, "layers": 1} | dict.fromkeys(
+    ("compile", "recompute", "flash", "tie"), False
+)
+# Tokens in a default micro-batch: at most, and at least while more ranks could use one; and how many ranks.
+MICRO_BATCH = {"cpu": (1024, 512, 4), "cuda": (16384, 4096, 8)}
+
+
+def unused_by(rule: str) -> frozenset[str]:
+    return frozenset(names_in("eqprop") if rule == "backprop" else NOT_FOR_EQUILIBRIUM)
+
+
+def refuse_unused(given: Settings, rule: str) -> None:
+    for name in sorted(unused_by(rule) & given.keys()):
+        if rule == "backprop":
+            raise UsageError(
+                f"{flag(name)} has no effect under --rule backprop; add --rule eqprop or leave it out"
+            )
+        if name not in HARMLESS or given[name] != HARMLESS[name]:
+            raise UsageError(f"--rule {rule} cannot take {flag(name)}: {NOT_FOR_EQUILIBRIUM[name]}")
+
+
+def default_micro_batch(sequences: int, seq: int, activations: int, device: str) -> int:
+    """A power of two of micro-batches where possible, so that usual rank counts share them evenly.
+
+    `activations` is width × layers, which bounds the tokens that fit on a GPU.
+    """
+    most, least, few = MICRO_BATCH[device]
+    rows = max(1, min(most, (1 << 28) // activations) // seq)
+    pieces = 2 if device == "cpu" else 1
+    while pieces * rows < sequences or (pieces < few and sequences * seq >= 2 * pieces * least):
+        pieces *= 2
+    return -(-sequences // pieces)
+
+
+def resolve(config: TrainConfig, warn: Callable[[str], None]) -> TrainConfig:
+    """Fill in every default of the recipe. None may depend on the layout, but for `slices`."""
+    model, step, kernels = config.model, config.step, config.kernels
+    if step.rule != "backprop":
+        model, kernels = replace(model, layers=1), replace(kernels, bf16=False, flash=False)
+    model = model.resolved(warn)
+    assert model.dim and model.kv_heads and model.ffn
+    device = hardware.device_type(kernels.device)
+    bf16 = hardware.has_bf16(device) if kernels.bf16 is None else kernels.bf16
+    if bf16 and not hardware.has_bf16(device):
+        warn("this hardware has no bf16 instructions, so --bf16 will be slower than --no-bf16")
+    # On CPU the fused kernel is the slower one for short contexts. Its bf16 backward is slow at any
+    # length, but past 2,048 memory matters more.
+    fused = device == "cuda" or model.seq > (2048 if bf16 else 512)
+    flash = fused if kernels.flash is None else kernels.flash
+
+    slices, tp = step.slices or config.layout.tp, config.layout.tp
+    if model.kv_heads % slices or slices > model.ffn:
+        raise UsageError(
+            f"{'--slices' if step.slices else '--tp'} {slices} must divide the {model.kv_heads} key and value "
+            f"heads and be at most --ffn {model.ffn}; choose from {divisors(model.kv_heads)}"
+        )
+    if slices % tp:
+        raise UsageError(
+            f"--tp {tp} must divide the recipe's --slices {slices}; choose from {divisors(slices)}"
+        )
+    micro_batch = step.micro_batch or default_micro_batch(
+        step.sequences, model.seq, model.dim * model.layers, device
+    )
+    return replace(
+        config,
+        model=model,
+        step=replace(step, slices=slices, micro_batch=min(micro_batch, step.sequences)),
+        update=config.update.resolved(step.steps, model.dim, pretrained=model.init is not None),
+        kernels=replace(kernels, bf16=bf16, flash=flash),
+    )
+
+
+def count_ranks(config: TrainConfig, device: str, micro_batches: int, insisted: bool) -> int:
+    """`insisted` is whether --ranks was on the command line."""
+    ranks, tp, job = config.layout.ranks, config.layout.tp, current_job()
+    available = hardware.workers(device, config.kernels.threads)
+    if job:
+        if insisted and ranks != job.size:
+            raise UsageError(
+                f"--ranks {ranks} contradicts torchrun's {job.size} processes; leave --ranks out"
+            )
+        ranks = job.size
+    ranks = ranks or max(1, min(available // tp, micro_batches)) * tp
+    if ranks % tp:
+        raise UsageError(
+            f"--tp {tp} must divide the {ranks} ranks; choose --tp from "
+            f"{divisors(math.gcd(ranks, config.step.slices or 1))}, or --ranks from {tp}, {2 * tp}, {3 * tp}, …"
+        )
+    here = job.local_size if job else ranks
+    if device == "cuda" and here > available:
+        raise UsageError(
+            f"{here} ranks need {here} GPUs, and {available} are visible; lower it, or use --device cpu"
+        )
+    return ranks

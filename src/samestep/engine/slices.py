@@ -1,0 +1,97 @@
+"""Joining slices by the tree, in both directions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samestep.mesh.axis import Axis
+from samestep.mesh.tree import maximal_subtrees, split_evenly, tree_sum
+
+
+class Unsliced:
+    """How slices of the vocabulary are joined, when there is only one."""
+
+    def starts(self, vocab_size: int) -> list[int]:
+        """The first id of each slice that is held here."""
+        return [0]
+
+    def stack(self, held: list[Tensor]) -> Tensor:
+        """[slices, ...] from one tensor for each slice held here."""
+        return held[0][None]
+
+    def total(self, held: list[Tensor]) -> Tensor:
+        """The sum over all slices."""
+        return held[0]
+
+
+class Slices(Unsliced):
+    """`count` slices, dealt in equal runs to the ranks of `axis`."""
+
+    def __init__(self, count: int, axis: Axis) -> None:
+        self.count, self.axis = count, axis
+        runs = split_evenly(count, axis.size)
+        self.held = range(*runs[axis.index])
+        self._subtrees = [maximal_subtrees(run, count) for run in runs]
+
+    def starts(self, vocab_size: int) -> list[int]:
+        return [split_evenly(vocab_size, self.count)[index][0] for index in self.held]
+
+    def stack(self, held: list[Tensor]) -> Tensor:
+        return self.axis.all_gather(torch.stack(held)).flatten(0, 1)
+
+    def total(self, held: list[Tensor]) -> Tensor:
+        """Added in fp32 or more, and rounded once."""
+        dtype = held[0].dtype
+        wide = torch.promote_types(dtype, torch.float32)
+        leaves = {(index, index + 1): tensor for index, tensor in zip(self.held, held, strict=True)}
+
+        def plus(left: Tensor, right: Tensor) -> Tensor:
+            return left.to(wide) + right
+
+        mine = [tree_sum(leaves, node, plus) for node in self._subtrees[self.axis.index]]
+        if self.axis.size == 1:
+            return mine[0].to(dtype)
+        if len(held) > 1:  # a lone slice travels in its own type, at half the size
+            mine = [tensor.to(wide) for tensor in mine]
+        mine += mine[:1] * (max(map(len, self._subtrees)) - len(mine))
+        everyone = self.axis.all_gather(torch.stack(mine))
+        nodes = {
+            node: everyone[rank, i] for rank, own in enumerate(self._subtrees) for i, node in enumerate(own)
+        }
+        return tree_sum(nodes, (0, self.count), plus).to(dtype)
+
+    def copy_to_slices(self, *inputs: Tensor) -> list[tuple[Tensor, ...]]:
+        """The inputs once for each slice held. Their gradients are added over all slices."""
+        copies = _CopyToSlices.apply(self, *inputs)
+        return [copies[start : start + len(inputs)] for start in range(0, len(copies), len(inputs))]
+
+    def reduce_from_slices(self, outputs: list[Tensor]) -> Tensor:
+        """The sum over all slices. Each slice held gets the whole gradient."""
+        return _ReduceFromSlices.apply(self, *outputs)
+
+
+class _CopyToSlices(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, slices: Slices, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.slices, ctx.inputs = slices, len(inputs)
+        return tuple(tensor.view_as(tensor) for _ in slices.held for tensor in inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        # All inputs' gradients in one collective.
+        groups = [grads[start : start + ctx.inputs] for start in range(0, len(grads), ctx.inputs)]
+        total = ctx.slices.total([torch.cat([grad.reshape(-1) for grad in group]) for group in groups])
+        pieces = total.split([grad.numel() for grad in groups[0]])
+        return None, *(piece.view(grad.shape) for piece, grad in zip(pieces, groups[0], strict=True))
+
+
+class _ReduceFromSlices(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, slices: Slices, *outputs: Tensor) -> Tensor:
+        ctx.outputs = len(outputs)
+        return slices.total(list(outputs))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *[grad] * ctx.outputs

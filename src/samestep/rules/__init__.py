@@ -1,1 +1,0 @@
-"""Learning rules: each turns a micro-batch into sums of gradients."""

@@ -1,0 +1,176 @@
+"""What a run keeps: checkpoints, and the best model."""
+
+import contextlib
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+import torch
+
+from samestep import files
+from samestep.checkpoint import store
+from samestep.checkpoint.manifest import CHECKPOINTS
+from samestep.checkpoint.model_file import read_header, write_model
+from samestep.config.file import config_text
+from samestep.config.recipe import check_continuation
+from samestep.config.resolve import unused_by
+from samestep.errors import RunError, UsageError
+from samestep.mesh import hardware
+from samestep.mesh.watch import name_ranks
+from samestep.models.saved import describe
+from samestep.optim.schedule import learning_rate
+from samestep.run import run_folder
+from samestep.run.trainer import Trainer
+from samestep.version import __version__
+
+
+@dataclass
+class Progress:
+    """What the loop remembers beyond the trainer's own state."""
+
+    first_loss: float | None = None
+    train_loss: float | None = None
+    best_val_loss: float | None = None
+    best_step: int | None = None
+    skipped_in_a_row: int = 0
+
+
+class Checkpointer:
+    """Its methods are collective."""
+
+    def __init__(self, trainer: Trainer, warn: Callable[[str], None]) -> None:
+        self.trainer, self.warn, self.world = trainer, warn, trainer.mesh.world
+        self.spec = spec = trainer.spec
+        assert spec.out
+        self.out = spec.out
+        self.saver = store.Saver(self.out / CHECKPOINTS, self.world, spec.config.output.keep)
+        self.platform = hardware.describe(trainer.mesh.device)
+        self.progress = Progress()
+        self.saved_step = 0
+        self._texts = {  # the config first: it is what marks the folder as a run's
+            run_folder.CONFIG: config_text(spec.config, unused_by(spec.config.step.rule)),
+            run_folder.TOKENIZER: spec.corpus.tokenizer.to_json(),
+        }
+
+    def start(self) -> None:
+        """Load the newest intact checkpoint, or else the first weights; then record the config."""
+        trainer = self.trainer
+        manifest = store.newest_intact(self.saver.folder, self.world, self.warn) if self.spec.resume else None
+        if manifest is None:
+            trainer.initialise()
+        else:
+            check_continuation(manifest["recipe"], self.spec.recipe, self.out)
+            self.world.together(
+                lambda: store.load(manifest, trainer.state(trainer.partition.updated(self.world.index)))
+            )
+            trainer.weights.publish()
+            trainer.update.counts = [manifest["updates"][tensor.name] for tensor in trainer.partition.tensors]
+            trainer.rule.load_state_dict(manifest["rule"])
+            trainer.steps_done = self.saved_step = manifest["step"]
+            self.progress = Progress(**manifest["progress"])
+            self._mention_changes(manifest["platform"], manifest["recipe"]["steps"])
+        if self.spec.resume:
+            self._adopt_best()
+        self.world.on_first(self._write_texts)
+
+    def _write_texts(self) -> None:
+        for leftover in [
+            *self.out.glob(".*.partial"),
+            *self.spec.best_path.parent.glob(f".{self.spec.best_path.name}.*"),
+        ]:
+            leftover.unlink()
+        for name, text in self._texts.items():
+            files.write_text(self.out / name, text)
+
+    def _mention_changes(self, platform: dict[str, object], steps: int) -> None:
+        changes = [
+            f"{key} was {platform.get(key)}, now {now}"
+            for key, now in self.platform.items()
+            if platform.get(key) != now
+        ]
+        if changes:
+            self.warn(
+                f"the platform has changed ({'; '.join(changes)}), so the bits may part from a straight run's"
+            )
+        config, step = self.spec.config, self.trainer.steps_done
+        if config.step.steps != steps:
+            before, after = (
+                learning_rate(config.update, step, total) for total in (steps, config.step.steps)
+            )
+            self.warn(
+                f"--steps rises from {steps} to {config.step.steps}: the {config.update.schedule} schedule is "
+                f"stretched over the new total and warm-up stays, so the learning rate at step {step} goes from "
+                f"{before:.3g} to {after:.3g}"
+            )
+
+    def _adopt_best(self) -> None:
+        """The best model may be newer than the checkpoint, and a worse one must not replace it."""
+
+        def stored() -> tuple[float, int] | None:
+            with contextlib.suppress(UsageError):
+                facts, _ = read_header(self.spec.best_path)
+                if (
+                    facts["recipe"] | {"steps": 0} == self.spec.recipe | {"steps": 0}
+                    and facts["val_loss"] is not None
+                ):
+                    return facts["val_loss"], facts["step"]
+            return None
+
+        self.progress.best_val_loss, self.progress.best_step = self.world.on_first(stored) or (None, None)
+
+    def save_best(self, val_loss: float | None) -> None:
+        step, tensors = self.trainer.steps_done, dict(self.trainer.full_weights())
+        facts = {
+            "model": describe(self.spec.model),
+            "step": step,
+            "val_loss": val_loss,
+            "recipe": self.spec.recipe,
+        }
+        tokenizer = self._texts[run_folder.TOKENIZER]
+        self.world.on_first(lambda: write_model(self.spec.best_path, tensors, facts, tokenizer))
+        self.progress.best_val_loss, self.progress.best_step = val_loss, step
+
+    def save(self, background: bool) -> None:
+        trainer = self.trainer
+        if trainer.steps_done == self.saved_step:
+            return
+        self.saver.finish()
+        self._check_replicas()
+        names = [tensor.name for tensor in trainer.partition.tensors]
+        facts = {
+            "samestep": __version__,
+            "recipe": self.spec.recipe,
+            "platform": self.platform,
+            "model": describe(self.spec.model),
+            "updates": dict(zip(names, trainer.update.counts, strict=True)),
+            "rule": trainer.rule.state_dict(),
+            "progress": asdict(self.progress),
+        }
+        state = trainer.state(trainer.partition.counted(self.world.index))
+        self.saver.begin(trainer.steps_done, state, trainer.partition.tensors, facts, self._texts, background)
+        self.saved_step = trainer.steps_done
+
+    def _check_replicas(self) -> None:
+        """A checkpoint holds one copy of each number, so make sure that the copies agree, and are numbers."""
+        trainer, tp = self.trainer, self.trainer.mesh.tp.size
+        replicated, sliced = hashlib.sha256(), hashlib.sha256()
+        if self.world.size > 1:
+            # Without ZeRO each rank has master weights of its own, which rounding to bf16 would hide.
+            flat = trainer.weights.working if trainer.partition.zero else trainer.weights.master
+            for part in trainer.partition.computed(self.world.index):
+                digest = replicated if part.shard.slices == 1 else sliced
+                digest.update(part.values(flat).cpu().view(torch.uint8).numpy().data)
+        finite = math.isfinite(trainer.weights.master.sum().item())
+        reports = self.world.gather_json((replicated.hexdigest(), sliced.hexdigest(), finite))
+        if not all(report[2] for report in reports):
+            raise RunError(
+                f"the weights are not finite after step {trainer.steps_done}, so they were not saved. "
+                "Earlier checkpoints are intact; start again with a lower --max-lr"
+            )
+        odd = [r for r, report in enumerate(reports) if report[:2] != [reports[0][0], reports[r % tp][1]]]
+        if odd:
+            raise RunError(
+                f"after step {trainer.steps_done} the replica on {name_ranks(odd)} differs from the first, so it was "
+                "not saved. Earlier checkpoints are intact; check the hardware, then continue with --resume"
+            )

@@ -1,0 +1,83 @@
+"""Running a plan: on ranks of our own, with restarts, or as one rank of torchrun's."""
+
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+from samestep.mesh import hardware
+from samestep.mesh.launch import RankFailed, launch
+from samestep.mesh.mesh import Mesh, connect
+from samestep.mesh.rendezvous import current_job
+from samestep.mesh.signals import on_stop_signal
+from samestep.run import run_folder
+from samestep.run.listener import Listener
+from samestep.run.loop import train
+from samestep.run.memory import require_room
+from samestep.run.spec import RunSpec
+from samestep.run.trainer import Trainer
+from samestep.version import __version__
+
+
+def connect_for(spec: RunSpec) -> contextlib.AbstractContextManager[Mesh]:
+    layout = spec.config.layout
+    hardware.keep_freed_memory()
+    return connect(
+        spec.device,
+        tp=layout.tp,
+        threads=spec.config.kernels.threads,
+        timeout=layout.timeout,
+        shared_memory=layout.shared_memory,
+    )
+
+
+def run(spec: RunSpec, listener: Listener) -> dict[str, Any] | None:
+    """Returns the summary, except on torchrun's other ranks."""
+    require_room(spec)
+    signals: list[int] = []  # stop signals so far; forked ranks inherit both it and the handler
+    with on_stop_signal(signals.append), contextlib.ExitStack() as stack:
+        if job := current_job():
+            summary = _run_rank(spec, listener, signals, claims=True)
+            return summary if job.rank == 0 else None
+        _claim(spec, stack)
+        restarts = spec.config.layout.max_restarts
+        if spec.ranks == 1 and not restarts:
+            return _run_rank(spec, listener, signals)
+        for attempt in range(1, restarts + 1):
+            try:
+                return launch(_run_rank, spec.ranks, spec, listener, signals, seen=signals)[0]
+            except RankFailed as error:
+                if signals:
+                    raise
+                listener.warn(f"{error}; restart {attempt} of {restarts}, from the last checkpoint")
+                spec = replace(spec, resume=True)
+        return launch(_run_rank, spec.ranks, spec, listener, signals, seen=signals)[0]
+
+
+def _claim(spec: RunSpec, stack: contextlib.ExitStack) -> None:
+    assert spec.out
+    stack.enter_context(run_folder.claim(spec.out))
+    if not spec.resume:  # again, now that no other run can slip in
+        run_folder.refuse_if_taken(spec.out)
+
+
+def _run_rank(spec: RunSpec, listener: Listener, signals: list[int], claims: bool = False) -> dict[str, Any]:
+    with on_stop_signal(signals.append), connect_for(spec) as mesh, contextlib.ExitStack() as stack:
+        # Ranks must also agree on whatever decides when they call a collective.
+        conduct = {"zero": spec.config.layout.zero, "resume": spec.resume, "stop_after": spec.stop_after}
+        cadences = {
+            name: getattr(spec.config.output, name) for name in ("eval_every", "eval_batches", "save_every")
+        }
+        recompute = {"recompute": spec.config.layout.recompute} if mesh.tp.size > 1 else {}
+        mesh.require_agreement(
+            {"samestep version": __version__, **spec.recipe, **conduct, **cadences, **recompute}
+        )
+        if claims:
+            mesh.world.on_first(lambda: _claim(spec, stack))
+        listener = stack.enter_context(contextlib.closing(listener if mesh.rank == 0 else Listener()))
+        platforms = mesh.world.gather_json(hardware.describe(mesh.device))
+        if odd := next((rank for rank, theirs in enumerate(platforms) if theirs != platforms[0]), None):
+            listener.warn(
+                f"rank {odd} runs on {platforms[odd]} and rank 0 on {platforms[0]}: "
+                "on unlike platforms, the bits depend on which rank computes what"
+            )
+        return train(Trainer(spec, mesh), listener, signals)

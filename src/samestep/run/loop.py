@@ -1,0 +1,135 @@
+"""The one training loop, for every rule and layout."""
+
+import contextlib
+import math
+import signal
+import time
+from typing import Any
+
+from samestep.checkpoint.model_file import weights_sha256
+from samestep.errors import RunError
+from samestep.report.metrics import MetricsLog, read_summary, write_summary
+from samestep.run import assemble
+from samestep.run.checkpointer import Checkpointer
+from samestep.run.listener import Listener
+from samestep.run.speed import Speedometer
+from samestep.run.trainer import Trainer
+
+SAVE_SECONDS = 300
+MOST_SKIPPED_IN_A_ROW = 5
+
+
+def train(trainer: Trainer, listener: Listener, signals: list[int]) -> dict[str, Any]:
+    """Train to the end, to --stop-after, or until a stop signal appears in `signals`. Returns the summary."""
+    spec, world = trainer.spec, trainer.mesh.world
+    output, steps = spec.config.output, spec.config.step.steps
+    began = last_saved = time.monotonic()
+    checkpointer = Checkpointer(trainer, listener.warn)
+    checkpointer.start()
+    progress, speed = checkpointer.progress, Speedometer(trainer)
+    first_step, stopped_by, val_loss = trainer.steps_done, 0, None
+    listener.started(spec, first_step)
+
+    with contextlib.ExitStack() as stack:
+        log = (
+            stack.enter_context(contextlib.closing(MetricsLog(checkpointer.out, first_step)))
+            if world.index == 0
+            else None
+        )
+        while trainer.steps_done < min(spec.stop_after or steps, steps) and not stopped_by:
+            # What a single rank knows travels with the gradients, so that all decide alike.
+            overdue = output.save_every is None and time.monotonic() - last_saved > SAVE_SECONDS
+            clock = time.perf_counter()
+            result = trainer.step([max(signals, default=0), overdue, checkpointer.saver.written])
+            row = result.row | speed.add(time.perf_counter() - clock, result.row)
+            stop_signals, overdues, written = zip(*result.flags, strict=True)
+            step, stopped_by = trainer.steps_done, int(max(stop_signals))
+
+            if result.skipped:
+                progress.skipped_in_a_row += 1
+                listener.warn(f"step {step} has a non-finite loss or gradient, so every rank skips it")
+            else:
+                progress.skipped_in_a_row, progress.train_loss = 0, row["loss"]
+                progress.first_loss = row["loss"] if progress.first_loss is None else progress.first_loss
+            if advice := trainer.rule.advice():
+                listener.warn(advice)
+            if step == steps or (output.eval_every and step % output.eval_every == 0):
+                if (measured := _validate(trainer, checkpointer, last=step == steps)) is not None:
+                    row["val_loss"] = measured
+                val_loss = measured if step == steps else None
+            if log:
+                log.write(row)
+            listener.stepped(row)
+
+            if progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
+                checkpointer.saver.finish()
+                kept = (
+                    f"The checkpoint of step {checkpointer.saved_step} is intact. "
+                    if checkpointer.saved_step
+                    else ""
+                )
+                raise RunError(
+                    f"the gradient was non-finite for {progress.skipped_in_a_row} steps in a row, up to step {step}. "
+                    f"{kept}Try a lower --max-lr, a longer --warmup or --no-bf16"
+                )
+            if all(written):
+                checkpointer.saver.finish()
+            due = any(overdues) or (output.save_every and step % output.save_every == 0)
+            if due and not result.skipped:
+                if log:
+                    log.sync()
+                checkpointer.save(background=True)
+                last_saved = time.monotonic()
+        if log:
+            log.sync()
+    checkpointer.save(background=False)
+    checkpointer.saver.finish()
+
+    # A signal leaves no time to validate.
+    if val_loss is None and not stopped_by and len(trainer.validation):
+        val_loss = trainer.evaluate()
+    core, embedding = assemble.parameter_counts(assemble.skeleton(spec))
+    summary = {
+        "step": trainer.steps_done,
+        "steps": steps,
+        "weights_sha256": weights_sha256(trainer.full_weights()),
+        "first_loss": progress.first_loss,
+        "train_loss": progress.train_loss,
+        "val_loss": val_loss,
+        "best_val_loss": progress.best_val_loss,
+        "best_step": progress.best_step,
+        "parameters": core + embedding,
+        "vocab_size": spec.model.vocab_size,
+        "corpus_tokens": len(spec.corpus.tokens),
+        **speed.summary(),
+        "seconds": round(time.monotonic() - began, 3),
+        "stopped_by": signal.Signals(stopped_by).name if stopped_by else None,
+        "ranks": world.size,
+        "recipe": spec.recipe,
+        "platform": checkpointer.platform,
+    }
+    if (
+        trainer.steps_done == first_step
+        and (earlier := read_summary(checkpointer.out))
+        and earlier["step"] == first_step
+    ):
+        timings = ("tokens_per_second", "exchange_ms", "seconds", "ranks", "platform")
+        summary |= {name: earlier[name] for name in timings if name in earlier}
+    world.on_first(lambda: write_summary(checkpointer.out, summary))
+    return summary
+
+
+def _validate(trainer: Trainer, checkpointer: Checkpointer, last: bool) -> float | None:
+    """Measure the validation loss, and keep the model if it is the best so far."""
+    if not len(trainer.validation):
+        if last:
+            checkpointer.save_best(None)
+        return None
+    batches, best = trainer.config.output.eval_batches, checkpointer.progress.best_val_loss
+    loss = trainer.evaluate(0 if last else batches)
+    if math.isfinite(loss):
+        # The last figure covers more text than the earlier ones, so compare like with like too.
+        again = last and best is not None and batches > 0
+        if best is None or loss < best or (again and trainer.evaluate(batches) < best):
+            checkpointer.save_best(loss)
+    return loss

@@ -1,0 +1,126 @@
+"""`samestep eval`: a saved model's loss on a text, by the arithmetic that its run validated with."""
+
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from samestep.data.batches import Windows
+from samestep.engine.evaluation import rows_in_a_pass, validation_loss
+from samestep.engine.objective import Objective
+from samestep.eqprop.config import EqpropConfig
+from samestep.eqprop.model import EquilibriumTransformer
+from samestep.eqprop.rule import make_rule
+from samestep.errors import RunError, UsageError
+from samestep.mesh import hardware
+from samestep.mesh.launch import launch
+from samestep.mesh.mesh import Mesh, connect
+from samestep.mesh.rendezvous import current_job
+from samestep.models.backprop import Backprop
+from samestep.models.config import TransformerConfig
+from samestep.models.saved import SavedModel
+from samestep.models.transformer import Transformer
+from samestep.run.assemble import lay_out
+from samestep.run.score_config import ScoreConfig
+from samestep.run.score_text import Span, choose_text, run_settings, target_bytes
+
+FORMAT = 1
+# Starting a rank on another GPU takes seconds, which only this many passes pay for.
+PASSES_A_RANK = {"cpu": 2, "cuda": 200}
+
+
+@dataclass(frozen=True)
+class Task:
+    saved: SavedModel
+    span: Span
+    seq: int
+    rows: int  # in one pass
+    bf16: bool
+    device: str
+    threads: int
+
+
+def score(
+    saved: SavedModel, paths: tuple[str, ...], config: ScoreConfig, notify: Callable[[str], None]
+) -> dict[str, Any]:
+    seq, device = config.seq or saved.usual_seq, hardware.device_type(config.device)
+    if seq > saved.config.seq and not isinstance(saved.config, TransformerConfig):
+        raise UsageError(
+            f"--seq {seq} is more than the {saved.config.seq} positions that this model has learnt"
+        )
+    span = choose_text(saved, paths, config, seq, notify)
+    bf16 = config.bf16
+    if bf16 is None:
+        bf16 = bool(saved.recipe.get("bf16")) and hardware.has_bf16(device)
+    elif bf16 and not isinstance(saved.config, TransformerConfig):
+        raise UsageError("the equilibrium transformer is computed in fp32 only; leave --bf16 out")
+    rows = rows_in_a_pass(saved.recipe.get("micro_batch", 0) * saved.config.seq, seq)
+    task = Task(saved, span, seq, rows, bf16, device, run_settings(saved).get("threads", 1))
+
+    targets, available = len(span.tokens) - 1, hardware.workers(device, task.threads)
+    if device == "cuda" and (config.ranks or 1) > available:
+        raise UsageError(f"--ranks {config.ranks} needs as many GPUs, and {available} are visible; lower it")
+    job = current_job()
+    ranks = config.ranks or max(1, min(available, targets // (rows * seq) // PASSES_A_RANK[device]))
+    ranks = job.size if job else ranks
+    notify(f"measuring {targets:,} tokens with {ranks} rank{'s' * (ranks > 1)} on {device}")
+    if job or ranks == 1:
+        loss = _mean_loss(task, None)
+    else:
+        shared = None
+        if sys.platform == "linux" and not torch.cuda.device_count():  # forked ranks share one copy
+            with hardware.one_thread():
+                shared = _load(task, torch.device("cpu"))
+        loss = launch(_mean_loss, ranks, task, shared)[0]
+    if not math.isfinite(loss):
+        raise RunError("the loss is not finite, so the model's run has diverged; try an earlier checkpoint")
+
+    size = target_bytes(span.tokens, span.corpus.tokenizer)
+    return {
+        "format": FORMAT,
+        "model": saved.name,
+        "step": saved.step,
+        "split": "validation" if span.held_out else "all",
+        "loss": loss,
+        "perplexity": math.exp(loss) if loss < math.log(sys.float_info.max) else None,
+        "bits_per_byte": loss * targets / size / math.log(2) if size > 0 else None,
+        "tokens": targets,
+        "bytes": size,
+        "seq": seq,
+        "bf16": bf16,
+    }
+
+
+def _load(task: Task, device: torch.device) -> Objective:
+    """The whole model, sliced and laid out as a trainer's, but with no gradients or optimizer."""
+    saved = task.saved
+    slices = saved.recipe.get("slices") or 1
+    model: Transformer | EquilibriumTransformer
+    with torch.device("meta"):
+        if isinstance(saved.config, TransformerConfig):
+            model = Transformer(saved.config, flash=saved.recipe.get("flash", True))
+        else:
+            model = EquilibriumTransformer(saved.config)
+    weights, _ = lay_out(model, Mesh(device), slices, torch.bfloat16 if task.bf16 else torch.float32)
+    weights.fill(lambda tensor: saved.tensor(tensor.name))
+    # The equilibrium rules differ only in their gradients.
+    return Backprop(model) if isinstance(model, Transformer) else make_rule("bptt", model, EqpropConfig(), 0)
+
+
+def _mean_loss(task: Task, rule: Objective | None) -> float:
+    hardware.keep_freed_memory()
+    with connect(task.device, threads=task.threads) as mesh:
+        rule = rule or _load(task, mesh.device)
+        tokens = task.span.tokens
+        targets = len(tokens) - 1
+        tail = targets % task.seq
+        parts = [(Windows(tokens, task.seq), targets - tail), (Windows(tokens[-tail - 1 :], tail), tail)]
+        # As shares of the whole, so that with no tail the mean keeps its bits.
+        return sum(
+            validation_loss(rule, windows, mesh, task.rows) * (count / targets)
+            for windows, count in parts
+            if count
+        )

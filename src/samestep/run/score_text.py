@@ -1,0 +1,103 @@
+"""The tokens that `samestep eval` measures, and how many bytes they stand for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from samestep.config.file import read_config
+from samestep.config.flags import Settings
+from samestep.data.config import DataConfig
+from samestep.data.corpus import Corpus, prepare
+from samestep.data.tokenizer import ByteTokenizer, Tokenizer
+from samestep.errors import UsageError
+from samestep.models.locate import tokenizer_of
+from samestep.models.saved import SavedModel
+from samestep.run import run_folder
+from samestep.run.score_config import ScoreConfig
+
+DECODE_BLOCK = 1 << 16
+OVERLAP = 8  # tokens, enough for a character's bytes
+
+
+@dataclass(frozen=True)
+class Span:
+    """Part of a corpus. Unlike an array, it reaches another process without being copied."""
+
+    corpus: Corpus
+    start: int
+    stop: int
+    held_out: bool
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return self.corpus.tokens[self.start : self.stop]
+
+
+def run_settings(saved: SavedModel) -> Settings:
+    """The config.toml in a checkpoint or beside best/. A model file kept elsewhere has none."""
+    folder = saved.path if saved.path.is_dir() else saved.path.resolve().parent.parent
+    ours = saved.recipe and (saved.path.is_dir() or saved.path.resolve().parent.name == "best")
+    return read_config(folder / run_folder.CONFIG) if ours and (folder / run_folder.CONFIG).is_file() else {}
+
+
+def choose_text(
+    saved: SavedModel, paths: tuple[str, ...], config: ScoreConfig, seq: int, notify: Callable[[str], None]
+) -> Span:
+    """All of `paths`; or the whole windows of the run's validation split, as training measures it."""
+    held_out = config.held_out or not paths
+    val_tokens = saved.recipe.get("val_tokens")
+    if held_out and not val_tokens:
+        raise UsageError(
+            f"{saved.name} has no validation split; name a corpus to measure, without --held-out"
+        )
+    stored = run_settings(saved) if held_out else {}
+    if not paths and not stored:
+        raise UsageError(
+            f"{saved.name} does not say where its corpus is. Name a corpus, and add --held-out if it is the "
+            "run's own and you want its validation split"
+        )
+    data = DataConfig(
+        corpus=paths or stored.get("corpus", ()),
+        encoding=config.encoding or stored.get("encoding"),
+        text_field=config.text_field or stored.get("text_field", DataConfig.text_field),
+    )
+    try:
+        corpus = prepare(data, notify, tokenizer_of(saved))
+    except UsageError as error:
+        if paths:
+            raise
+        raise UsageError(
+            f"the run's corpus cannot be read. If it has moved, name it and add --held-out. The cause: {error}"
+        ) from error
+    total, trained_on = len(corpus.tokens), corpus.fingerprint == saved.recipe.get("corpus")
+    if not held_out:
+        if total < 2:
+            raise UsageError("the corpus has one token, which leaves none to predict; add text")
+        if trained_on:
+            notify("the model was trained on this corpus; --held-out measures only its validation split")
+        return Span(corpus, 0, total, held_out)
+    if not trained_on:
+        raise UsageError(
+            f"{', '.join(data.corpus) or 'the built-in text'} is not the text that the run was trained on. Name "
+            "that text with --held-out, or name any corpus without it to measure all of that"
+        )
+    assert val_tokens
+    targets = (val_tokens - 1) // seq * seq or val_tokens - 1
+    return Span(corpus, total - val_tokens, total - val_tokens + targets + 1, held_out)
+
+
+def target_bytes(tokens: np.ndarray, tokenizer: Tokenizer) -> int:
+    """UTF-8 bytes in the text of all tokens but the first. The end-of-text token has none."""
+    if isinstance(tokenizer, ByteTokenizer):
+        return len(tokens) - 1
+
+    def size(start: int, stop: int) -> int:
+        ids = tokens[max(0, start) : stop].tolist()
+        return len(tokenizer.decode(token for token in ids if token != tokenizer.eos_id).encode())
+
+    # By differences, so that a character or a space at a block's edge counts once.
+    return sum(
+        size(edge - OVERLAP, edge + DECODE_BLOCK) - size(edge - OVERLAP, edge)
+        for edge in range(1, len(tokens), DECODE_BLOCK)
+    )

@@ -1,0 +1,194 @@
+"""Everything that can be settled, or refused, before a rank starts."""
+
+import os
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+
+from samestep.checkpoint.manifest import CHECKPOINTS, newest_readable
+from samestep.checkpoint.model_file import model_path
+from samestep.config.flags import Settings, TrainConfig
+from samestep.config.overlay import overlay
+from samestep.config.recipe import check_continuation, recipe_of
+from samestep.config.resolve import count_ranks, refuse_unused, resolve
+from samestep.data.batches import Windows, held_out
+from samestep.data.corpus import Corpus, prepare
+from samestep.data.decode import read_text
+from samestep.data.tokenizer import Tokenizer
+from samestep.eqprop import config as eqprop
+from samestep.errors import UsageError
+from samestep.mesh import hardware
+from samestep.models.compiling import require_compiler
+from samestep.models.config import TransformerConfig
+from samestep.models.saved import AnyConfig, SavedModel
+from samestep.run import run_folder
+from samestep.run.pretrained import open_pretrained, pretrained_settings, pretrained_tokenizer
+
+Notify = Callable[[str], None]
+# A resumed job may have come back on other hardware, so these are chosen afresh.
+NOT_INHERITED = ("ranks", "tp")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for."""
+
+    flags: Settings = field(default_factory=dict)
+    base: Settings = field(default_factory=dict)  # a preset and a config file, which the flags override
+    out: Path | None = None  # None for a run that is kept nowhere
+    resume: bool = False
+    stop_after: int | None = None
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    config: TrainConfig  # resolved
+    corpus: Corpus
+    model: AnyConfig
+    device: str
+    ranks: int
+    out: Path | None = None
+    resume: bool = False
+    stop_after: int | None = None
+    pretrained: SavedModel | None = None
+    slices_from_tp: bool = False
+
+    @property
+    def recipe(self) -> Settings:
+        fingerprints = {"corpus": self.corpus.fingerprint, "tokenizer": self.corpus.tokenizer.fingerprint}
+        return fingerprints | recipe_of(self.config)
+
+    @property
+    def micro_batch(self) -> int:
+        assert self.config.step.micro_batch
+        return self.config.step.micro_batch
+
+    @property
+    def micro_batches(self) -> int:
+        return -(-self.config.step.sequences // self.micro_batch)
+
+    @property
+    def best_path(self) -> Path:
+        assert self.out
+        return model_path(Path(self.config.output.ckpt or self.out / "best"))
+
+    def split(self) -> tuple[Windows, Windows]:
+        """Training and validation windows."""
+        tokens, seq = self.corpus.tokens, self.config.model.seq
+        edge = len(tokens) - (self.config.data.val_tokens or 0)
+        return Windows(tokens[:edge], seq), Windows(tokens[edge:], seq)
+
+
+def _absolute(settings: Settings) -> Settings:
+    """So that config.toml means the same from any folder."""
+    paths = {
+        name: settings[name] for name in ("tokenizer", "init") if os.path.exists(settings.get(name) or "")
+    }
+    paths = {name: path for name, path in paths.items() if path not in ("byte", "char")}
+    if settings.get("ckpt"):
+        paths["ckpt"] = settings["ckpt"]
+    corpus = {"corpus": tuple(map(os.path.abspath, settings["corpus"]))} if "corpus" in settings else {}
+    return settings | {name: os.path.abspath(path) for name, path in paths.items()} | corpus
+
+
+def _model_config(config: TrainConfig) -> AnyConfig:
+    if config.step.rule == "backprop":
+        shape = asdict(config.model)
+        return TransformerConfig(**{each.name: shape[each.name] for each in fields(TransformerConfig)})
+    from samestep.eqprop.rule import model_config
+
+    names = ("vocab_size", "dim", "heads", "seq", "qk_norm")
+    return model_config(config.eqprop, **{name: getattr(config.model, name) for name in names})
+
+
+def resolve_run(
+    request: Request, notify: Notify = lambda text: None, warn: Notify = lambda text: None
+) -> RunSpec:
+    """Reads and tokenizes, but writes nothing to the run folder."""
+    out, given = request.out, _absolute(overlay(request.base, request.flags))
+    manifest = newest_readable(out / CHECKPOINTS) if out and request.resume else None
+    stored = run_folder.stored_config(out, manifest) if out and request.resume else {}
+    if out and not stored:
+        run_folder.refuse_if_taken(out)
+
+    rule: str = (stored | given).get("rule", "backprop")
+    if stored and rule != stored["rule"]:
+        check_continuation({"steps": 0, "rule": stored["rule"]}, {"steps": 0, "rule": rule}, out)
+    refuse_unused(given, rule)
+    settings = overlay(eqprop.DEFAULTS if rule != "backprop" else {}, {"rule": rule})
+    # Once there is a checkpoint, the first weights are no longer needed.
+    init = None if manifest else given.get("init", stored.get("init"))
+    pretrained = open_pretrained(init, notify, warn) if init else None
+    if pretrained:
+        settings = overlay(settings, pretrained_settings(pretrained, given, rule))
+    settings = overlay(settings, {name: value for name, value in stored.items() if name not in NOT_INHERITED})
+    settings = overlay(settings, given)
+    config = resolve(TrainConfig.of(settings), warn)
+    device = hardware.device_type(config.kernels.device)
+    if config.kernels.compile:
+        require_compiler(device)
+    assert config.step.micro_batch
+    micro_batches = -(-config.step.sequences // config.step.micro_batch)
+    ranks = count_ranks(config, device, micro_batches, insisted="ranks" in request.flags)
+
+    tokenizer = None
+    if manifest and ("tokenizer" not in given or "init" in stored):
+        tokenizer = _stored_tokenizer(manifest.path.parents[1], manifest.path)
+    elif pretrained:
+        tokenizer = pretrained_tokenizer(pretrained, given.get("tokenizer"), config.data)
+    corpus = prepare(config.data, notify, tokenizer)
+    config = _fit_to_corpus(config, corpus)
+    spec = RunSpec(
+        config,
+        corpus,
+        _model_config(config),
+        device,
+        ranks,
+        out,
+        request.resume,
+        request.stop_after,
+        pretrained,
+        slices_from_tp="slices" not in settings and config.layout.tp > 1,
+    )
+
+    if manifest:
+        check_continuation(manifest["recipe"], spec.recipe, out)
+    elif stored:
+        check_continuation(recipe_of(resolve(TrainConfig.of(stored), lambda text: None)), spec.recipe, out)
+    if out and config.output.ckpt != stored.get("ckpt"):
+        _check_ckpt(spec.best_path)
+    return spec
+
+
+def _stored_tokenizer(out: Path, checkpoint: Path) -> Tokenizer:
+    try:
+        return Tokenizer.from_json(read_text(out / run_folder.TOKENIZER))
+    except UsageError:
+        return Tokenizer.from_json(read_text(checkpoint / run_folder.TOKENIZER))
+
+
+def _fit_to_corpus(config: TrainConfig, corpus: Corpus) -> TrainConfig:
+    needed = corpus.tokenizer.vocab_size
+    vocab_size = config.model.vocab_size or needed
+    if vocab_size < needed:
+        raise UsageError(
+            f"the tokenizer has {needed:,} ids, more than the model's --vocab-size {vocab_size:,}"
+        )
+    if vocab_size < (config.step.slices or 1):
+        raise UsageError(
+            f"--slices {config.step.slices} is more than the {vocab_size} tokens of the vocabulary"
+        )
+    val_tokens = held_out(len(corpus.tokens), config.model.seq, config.data.val_tokens)
+    return replace(
+        config,
+        model=replace(config.model, vocab_size=vocab_size),
+        data=replace(config.data, val_tokens=val_tokens),
+    )
+
+
+def _check_ckpt(path: Path) -> None:
+    if path.exists():
+        raise UsageError(f"{path} already exists; choose another --ckpt, or move it away")
+    folder = next(parent for parent in path.parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UsageError(f"cannot write {path}: {folder} is not a writable folder; choose another --ckpt")

@@ -1,0 +1,47 @@
+"""Throughput by the wall clock, apart from warm-up, evaluation and saving."""
+
+from collections.abc import Mapping
+
+from samestep.mesh import hardware
+from samestep.models.config import TransformerConfig
+from samestep.run.trainer import Trainer
+
+WARM_UP_STEPS = 2  # these compile kernels and touch memory for the first time
+
+
+def flops_per_token(model: TransformerConfig) -> int:
+    """Of the matrix products in a forward and a backward pass, with attention counted in full."""
+    inner = model.heads * model.head_dim
+    block = (
+        model.dim * (2 * inner + 2 * model.kv_heads * model.head_dim + 3 * model.ffn) + 2 * inner * model.seq
+    )
+    return 6 * (model.layers * block + model.dim * model.vocab_size)
+
+
+class Speedometer:
+    def __init__(self, trainer: Trainer) -> None:
+        spec, peak = trainer.spec, hardware.peak_flops(trainer.mesh.device)
+        self.tokens = spec.config.step.sequences * spec.config.model.seq
+        self._utilisation = None  # for each token a second
+        if peak and spec.config.kernels.bf16 and isinstance(spec.model, TransformerConfig):
+            self._utilisation = flops_per_token(spec.model) / (peak * trainer.mesh.size)
+        self._seen = self._steps = 0
+        self._seconds = self._exchange_ms = 0.0
+
+    def add(self, seconds: float, row: Mapping[str, float]) -> dict[str, float]:
+        """Count a step, and return its figures for the log."""
+        self._seen += 1
+        if self._seen <= WARM_UP_STEPS + 1:  # a warm-up step counts only until there is a later one
+            self._steps, self._seconds, self._exchange_ms = 0, 0.0, 0.0
+        self._steps += 1
+        self._seconds += seconds
+        self._exchange_ms += row["exchange_ms"]
+        rate = self.tokens / seconds
+        mfu = {"mfu": round(rate * self._utilisation, 4)} if self._utilisation else {}
+        return {"tokens_per_second": round(rate, 1), **mfu}
+
+    def summary(self) -> dict[str, float | None]:
+        if not self._steps:
+            return {"tokens_per_second": None, "exchange_ms": None}
+        rate = self.tokens * self._steps / self._seconds
+        return {"tokens_per_second": round(rate, 1), "exchange_ms": round(self._exchange_ms / self._steps, 3)}

@@ -1,0 +1,194 @@
+"""A user's model, optimizers and schedulers in the checkpoint store."""
+
+import hashlib
+import json
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samestep.checkpoint import store
+from samestep.checkpoint.manifest import Manifest, complete
+from samestep.errors import RunError, UsageError
+from samestep.mesh import hardware
+from samestep.mesh.mesh import Mesh
+from samestep.mesh.shard import Shard
+from samestep.stepper import noise
+from samestep.stepper.packing import Packer, unpack
+from samestep.stepper.tensors import digest, state_of
+from samestep.version import __version__
+
+
+def kinds_of(objects: Sequence[Any], model: nn.Module) -> list[str]:
+    """The class names of things that can be saved beside this model."""
+    own = set(map(id, model.parameters()))
+    for each in objects:
+        name = type(each).__name__
+        if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
+            raise UsageError(
+                f"a checkpoint holds objects with state_dict() and load_state_dict(), which {name} lacks. "
+                "Give the optimizer and the scheduler themselves"
+            )
+        if isinstance(each, torch.optim.Optimizer) and any(
+            id(parameter) not in own and parameter.grad is not None for parameter in _parameters(each)
+        ):
+            raise UsageError(
+                f"{name} trains a parameter that is not in the Stepper's model. "
+                "Put all that is trained in one module, such as a ModuleList"
+            )
+    return [type(each).__name__ for each in objects]
+
+
+def _type_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def shapes_of(model: nn.Module) -> dict[str, str]:
+    return {name: f"{_type_name(tensor)}{list(tensor.shape)}" for name, tensor in state_of(model).items()}
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class Checkpoints:
+    """Its methods are collective."""
+
+    def __init__(
+        self, mesh: Mesh, model: nn.Module, recipe: dict[str, int], data: str, warn: Callable[[str], None]
+    ) -> None:
+        self.mesh, self.model, self.recipe, self.data, self.warn = mesh, model, recipe, data, warn
+        self._ours: set[Path] = set()  # folders that this run has resumed from or saved to
+
+    def save(self, folder: Path, step: int, objects: Sequence[Any], keep: int) -> None:
+        world, packer, kinds = self.mesh.world, Packer(), kinds_of(objects, self.model)
+        found = world.on_first(lambda: [int(path.name.removeprefix("step-")) for path in complete(folder)])
+        if found and (folder.resolve() not in self._ours or found[0] > step):
+            raise UsageError(
+                f"{folder} holds another run's checkpoint, of step {found[0]}. "
+                "Call resume() first to continue that run, or save in another folder"
+            )
+        states = {"weights": packer.pack(self.model.state_dict(keep_vars=True), "")}
+        for index, each in enumerate(objects):
+            label = f"{index}:{kinds[index]}"
+            states[label] = packer.pack(each.state_dict(), label)
+        self._require_alike(states, packer.tensors, step)
+        generators = packer.pack(noise.get_state(self.mesh.device), "generators")
+
+        shards = [Shard(name, tuple(tensor.shape)) for name, tensor in packer.tensors.items()]
+        # Copies, since safetensors refuses tensors that share memory.
+        held = [
+            (shard, packer.tensors[shard.name].reshape(-1).to("cpu", copy=True))
+            for shard in (shards if world.index == 0 else ())
+            if shard.numel
+        ]
+        dtypes = {name: _type_name(tensor) for name, tensor in packer.tensors.items()}
+        library = {"data": self.data, "shapes": shapes_of(self.model), "objects": kinds, "dtypes": dtypes}
+        facts = {
+            "samestep": __version__,
+            "recipe": self.recipe,
+            "platform": hardware.describe(self.mesh.device),
+            "library": library | {"states": list(states.values()), "generators": generators},
+        }
+        try:
+            store.Saver(folder, world, keep).begin(
+                step, {"weights": held}, shards, facts, {}, background=False
+            )
+        except RunError as error:
+            raise type(error)(str(error).replace("--resume", "resume()")) from error
+        self._ours.add(folder.resolve())
+
+    def _require_alike(self, states: dict[str, Any], tensors: dict[str, Tensor], step: int) -> None:
+        """A checkpoint holds one copy of each number, so the copies must agree; and no weight may be NaN."""
+        if self.mesh.size > 1:
+            hashes = {name: digest([tensor]) for name, tensor in tensors.items()} | {
+                f"the state of {label}": hashlib.sha256(json.dumps(state).encode()).hexdigest()
+                for label, state in states.items()
+            }
+            first, *others = self.mesh.world.gather_json(hashes)
+            for rank, theirs in enumerate(others, 1):
+                if odd := [name for name in first | theirs if first.get(name) != theirs.get(name)]:
+                    raise RunError(
+                        f"after {step} steps {odd[0]} differs between ranks 0 and {rank}, so nothing was saved. "
+                        "Outside the Stepper's calls, every rank must change the model and the optimizer alike"
+                    )
+        for name, parameter in self.model.named_parameters():
+            if parameter.isnan().any():
+                raise RunError(
+                    f"after {step} steps {name} holds NaN, so nothing was saved. Earlier checkpoints are intact"
+                )
+
+    def resume(self, folder: Path, objects: Sequence[Any]) -> int | None:
+        """The step of the checkpoint that was loaded, if there was one."""
+        kinds = kinds_of(objects, self.model)
+        manifest = store.newest_intact(folder, self.mesh.world, self.warn)
+        if manifest is not None:
+            self._require_same_run(manifest, kinds)
+            self.mesh.world.together(lambda: self._load(manifest, objects))
+        self._ours.add(folder.resolve())
+        return None if manifest is None else manifest["step"]
+
+    def _require_same_run(self, manifest: Manifest, kinds: list[str]) -> None:
+        if "library" not in manifest.contents:
+            raise UsageError(f"{manifest.path} was written by `samestep train`; continue it with --resume")
+        saved = manifest["library"]
+        before = {**manifest["recipe"], "what is saved beside the model": saved["objects"], **saved["shapes"]}
+        now = {**self.recipe, "what is saved beside the model": kinds, **shapes_of(self.model)}
+        if changes := _changes(before, now):
+            raise UsageError(
+                f"cannot resume {manifest.path} with another recipe: {changes}. Undo that, or use another folder"
+            )
+        if changes := _changes(manifest["platform"], hardware.describe(self.mesh.device)):
+            self.warn(f"the platform has changed ({changes}), so the bits may part from a straight run's")
+        elif saved["data"] != self.data:
+            self.warn(
+                "the data has changed since the checkpoint, so the bits will part from a straight run's"
+            )
+
+    def _load(self, manifest: Manifest, objects: Sequence[Any]) -> None:
+        saved, device = manifest["library"], self.mesh.device
+
+        shards = {name: Shard(name, tuple(entry["shape"])) for name, entry in manifest["tensors"].items()}
+        flats = {
+            name: torch.empty(shard.numel, dtype=getattr(torch, saved["dtypes"][name]))
+            for name, shard in shards.items()
+        }
+        store.load(manifest, {"weights": [(shards[name], flat) for name, flat in flats.items()]})
+        tensors = {name: flat.view(shards[name].full_shape) for name, flat in flats.items()}
+        weights: Any = OrderedDict(unpack(saved["states"][0], tensors, noise.CPU))
+        # Without their versions, modules would take the state for that of an old torch, and convert it.
+        weights._metadata = getattr(self.model.state_dict(), "_metadata", None)
+        self.model.load_state_dict(weights)
+        for each, packed in zip(objects, saved["states"][1:], strict=True):
+            state = unpack(packed, tensors, device)
+            try:
+                each.load_state_dict(state)
+            except (ValueError, KeyError, RuntimeError) as error:
+                raise UsageError(
+                    f"the {type(each).__name__} in {manifest.path} does not fit this one ({error}). "
+                    "Build it as the saved run did"
+                ) from error
+            if isinstance(each, torch.optim.Optimizer):
+                _undo_casts(each, state)
+        noise.set_state(device, unpack(saved["generators"], tensors, device))
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
+    names = [name for name in before | now if before.get(name) != now.get(name)]
+    listed = [f"{name} was {before.get(name, 'absent')}, now {now.get(name, 'absent')}" for name in names[:5]]
+    return "; ".join(listed + [f"and {len(names) - 5} more"] * (len(names) > 5))
+
+
+def _undo_casts(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """torch loads all state in each parameter's type, which rounds such things as NAdam's fp32 product."""
+    keys = chain.from_iterable(group["params"] for group in saved.get("param_groups", ()))
+    for key, parameter in zip(keys, _parameters(optimizer), strict=False):
+        for name, value in saved.get("state", {}).get(key, {}).items():
+            loaded = optimizer.state[parameter].get(name)
+            if isinstance(value, Tensor) and isinstance(loaded, Tensor):
+                on_host = value.is_cpu and not value.dim() and name != "step"
+                optimizer.state[parameter][name] = value if on_host else value.to(loaded.device)
