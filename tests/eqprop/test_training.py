@@ -100,7 +100,8 @@ def test_the_reference_recipe_trains_when_shrunk(tmp_path, corpus):
 
 
 def test_every_flag_is_in_the_help_and_on_the_page():
-    help_text, page = command("train --help").out, (ROOT / "docs" / "eqprop.md").read_text(encoding="utf-8")
+    help_text = command("train --help-all").out
+    page = (ROOT / "docs" / "eqprop.md").read_text(encoding="utf-8")
     for field in fields(EqpropConfig):
         flag = re.compile(rf"--(no-)?{field.name.replace('_', '-')}(?![\w-])")
         assert flag.search(help_text) and flag.search(page), field.name

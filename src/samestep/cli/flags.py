@@ -1,7 +1,7 @@
 """The flags that `train` and `verify` share."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -17,6 +17,13 @@ from samestep.data.tokenizer import looks_like_tokenizer
 from samestep.errors import UsageError
 
 _INPUTS = tyro.conf.arg(metavar="[TOKENIZER.json] CORPUS ...", help_behavior_hint="")
+# What --help shows. --help-all shows every flag.
+COMMON = {
+    *("tokenizer", "text_field", "val"),
+    *("init", "lora", "model", "dim", "layers", "seq"),
+    *("steps", "epochs", "batch", "micro_batch", "seed"),
+    *("optimizer", "max_lr", "ranks", "zero"),
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,9 @@ def parse_training(own: type[T], argv: Sequence[str], command: str) -> tuple[T, 
         else each
         for each in argv
     ]
+    if {"-h", "--help"} & set(argv):
+        parse(_common_flags(own), ["--help"], command)
+    argv = ["--help" if each == "--help-all" else each for each in argv]
     fields = [_section(name, cls) for name, cls in SECTIONS.items()]
     everything = dataclasses.make_dataclass("Options", fields, bases=(own,), frozen=True)
     everything.__doc__ = own.__doc__
@@ -67,11 +77,30 @@ def parse_training(own: type[T], argv: Sequence[str], command: str) -> tuple[T, 
     return options, flags, base
 
 
+def _common_flags(own: type[Sources]) -> type:
+    """A dataclass whose help is the command's own options, then the COMMON flags in one list."""
+    copies = tuple(_copy(cls, hidden=TYPES.keys() - COMMON) for cls in reversed(SECTIONS.values()))
+    common: Any = dataclasses.make_dataclass("Common", [], bases=copies, frozen=True)
+    heading = tyro.conf.arg(help="--help-all lists the rest: schedules, precision, logging, checkpoints.")
+    group = ("common", Annotated[common, heading], dataclasses.field(default_factory=common))
+    options = dataclasses.make_dataclass("Options", [group], bases=(own,), frozen=True)
+    options.__doc__ = own.__doc__
+    return options
+
+
 def _section(name: str, cls: Any) -> tuple[str, Any, Any]:
-    """A copy of a section without its checks, which make sense only once all layers are merged."""
+    copy = _copy(cls)
+    return name, Annotated[copy, tyro.conf.arg(help=cls.__doc__)], dataclasses.field(default_factory=copy)
+
+
+def _copy(cls: Any, hidden: Container[str] = ()) -> Any:
+    """A section of flags without its checks, which make sense only once all layers are merged."""
     # A flag that defaults to None gives its default in its own words.
     quiet = tyro.conf.arg(help_behavior_hint="")
-    unset = [(f.name, Annotated[f.type, quiet], None) for f in dataclasses.fields(cls) if f.default is None]
+    changed = [
+        (f.name, Annotated[f.type, tyro.conf.Suppress if f.name in hidden else quiet], f.default)
+        for f in dataclasses.fields(cls)
+        if f.default is None or f.name in hidden
+    ]
     namespace = {"__post_init__": lambda self: None, "__doc__": cls.__doc__}
-    copy = dataclasses.make_dataclass(cls.__name__, unset, bases=(cls,), namespace=namespace, frozen=True)
-    return name, Annotated[copy, tyro.conf.arg(help=cls.__doc__)], dataclasses.field(default_factory=copy)
+    return dataclasses.make_dataclass(cls.__name__, changed, bases=(cls,), namespace=namespace, frozen=True)
