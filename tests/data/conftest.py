@@ -35,4 +35,4 @@ def text_of(corpus_of):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Put block edges inside characters and between CR and LF."""
-    monkeypatch.setattr(decode, "BLOCK_BYTES", 7)
+    monkeypatch.setattr(decode, "BLOCK", 7)

@@ -5,7 +5,6 @@ import gzip
 import lzma
 import os
 import random
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -50,7 +49,7 @@ def test_the_locale_does_not_matter(corpus_of):
         "from samestep.data.config import DataConfig\n"
         "from samestep.data.corpus import prepare\n"
         "print(prepare(DataConfig(('a.txt',), 'char')).fingerprint)\n"
-        "print(*{'torch', 'tokenizers', 'pyarrow', 'huggingface_hub', 'charset_normalizer'} & {*sys.modules})"
+        "print(*{'torch', 'tokenizers', 'pyarrow', 'huggingface_hub'} & {*sys.modules})"
     )
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "SAMESTEP_CACHE": "fresh"}
     output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | ascii_only, text=True)
@@ -58,29 +57,18 @@ def test_the_locale_does_not_matter(corpus_of):
 
 
 @pytest.mark.parametrize("encoding", LEGACY)
-def test_the_suggested_encoding_gives_the_text(encoding, text_of):
+def test_an_old_encoding_must_be_named(encoding, text_of):
     text = "Title\r\n\r\n" + LEGACY[encoding] * 5
     path = write("old.txt", text.encode(encoding))
-    with pytest.raises(UsageError, match=r"old\.txt, line 3: not valid UTF-8") as caught:
+    with pytest.raises(UsageError, match=r"old\.txt is not valid UTF-8 at b'Title.*--encoding"):
         text_of(path)
-    suggested = re.search(r"--encoding ([\w-]+)", str(caught.value))[1]
-    assert text_of(path, encoding=suggested) == read_text(path, suggested) == text.replace("\r", "")
+    assert text_of(path, encoding=encoding) == read_text(path, encoding) == text.replace("\r", "")
 
 
-@pytest.mark.parametrize("block", [7, 8, 9, 1 << 18])
-def test_a_bad_byte_is_located(block, text_of, monkeypatch):
-    monkeypatch.setattr(decode, "BLOCK_BYTES", block)
-    for line_end in (b"\n", b"\r\n", b"\r"):
-        good = (TEXT * 3).encode().replace(b"\n", line_end)
-        with pytest.raises(UsageError, match=rf"line 16: not valid UTF-8 at byte {len(good):,} \(ff\)"):
-            text_of(write("a.txt", good + b"\xff" + good))
-
-
-def test_damaged_utf8_is_not_blamed_on_the_encoding(text_of):
-    with pytest.raises(UsageError, match="repair or remove"):
-        text_of(write("a.txt", TEXT.encode() + b"\xff" + TEXT.encode()))
-    with pytest.raises(UsageError, match="ends inside a character"):
-        text_of(write("a.txt", (TEXT + "雨").encode()[:-1]))
+def test_bad_bytes_are_never_skipped(text_of):
+    for damaged in (TEXT.encode() * 100 + b"\xff" + TEXT.encode(), (TEXT + "雨").encode()[:-1]):
+        with pytest.raises(UsageError, match="not valid UTF-8"):
+            text_of(write("a.txt", damaged))
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
@@ -92,7 +80,7 @@ def test_an_encoding_for_one_file_does_not_garble_the_others(encoding, text_of, 
     assert any("b.txt" in remark and encoding in remark for remark in remarks)
 
 
-@pytest.mark.parametrize("encoding", ["utf-9", "base64", "rot13", "", "idna", "unicode_escape"])
+@pytest.mark.parametrize("encoding", ["utf-9", "base64", "rot13", ""])
 def test_unknown_encodings(encoding, text_of):
     with pytest.raises(UsageError, match="not a known text encoding"):
         text_of(write("a.txt", TEXT), encoding=encoding)
@@ -109,12 +97,12 @@ def test_small_files_that_cannot_be_read(monkeypatch):
     write("noise.toml", random.Random(0).randbytes(500))
     write("old.toml", "# café\n".encode("cp1252"))
     write("long.toml", "a" * 101)
-    monkeypatch.setattr(decode, "MAX_SMALL_FILE_CHARS", 100)
+    monkeypatch.setattr(decode, "MAX_WHOLE_CHARS", 100)
     for name, message in [
         ("gone.toml", "No such file"),
         (".", "directory"),
-        ("noise.toml", "binary"),
-        ("old.toml", "line 1: .* cp1252: save it as UTF-8"),
+        ("noise.toml", "not valid"),
+        ("old.toml", "caf.*Save it as UTF-8"),
         ("long.toml", "over 100 characters"),
     ]:
         with pytest.raises(UsageError, match=message):

@@ -66,13 +66,12 @@ def test_text_field(text_of):
         ('{"text": "cut', "not valid JSON"),
         ('{"text": "a"} {"text": "b"}', "not valid JSON"),
         ('{"text": null}', "is null"),
-        ('{"text": 5}', "is a number"),
-        ('{"text": ["a"]}', "is a list"),
-        ("[1]", "the record is a list"),
+        ('{"text": 5}', "is 5.0, not text"),
+        ('{"text": ["a"]}', "not text"),
+        ("[1]", "the record is .*not text"),
         ('{"other": "a"}', "no field"),
         (r'{"text": "\ud83d"}', "not valid Unicode"),
-        ('{"text": "a", "x": ' + "[" * 200 + "]" * 200 + "}", "over 200 levels"),
-        ("[" * 1_000_000, "over 200 levels"),
+        ("[" * 1_000_000, "nested too deeply"),
     ],
     ids=lambda value: value[:20],
 )
@@ -87,7 +86,7 @@ def test_records_within_the_limits_are_read(text_of):
 
 
 def test_a_long_record_is_refused_before_its_end_is_read(text_of, monkeypatch, small_blocks):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARS", 100)
+    monkeypatch.setattr(records, "MAX_LINE_CHARS", 100)
     with pytest.raises(UsageError, match="line 2: the record has over 100 characters"):
         text_of(write("a.jsonl", b'"fine"\n"' + b"a" * 10_000 + b"\xff"))
 

@@ -148,7 +148,7 @@ def test_looks_like_tokenizer():
         ('{"a": 1}', 'no "model"'),
         ('{"model": {"type": "Other"}}', "not a usable"),
         (tokenizers.Tokenizer(tokenizers.models.BPE()).to_str(), "no vocabulary"),
-        (bytes(range(256)), "binary"),
+        (bytes(range(256)), "not valid UTF-8"),
     ],
     ids=["empty", "deep", "other JSON", "unknown model", "untrained", "binary"],
 )
@@ -172,8 +172,8 @@ def test_a_hub_that_cannot_be_reached(monkeypatch):
     def offline(*args, **kwargs):
         raise huggingface_hub.errors.LocalEntryNotFoundError("offline")
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
-    with pytest.raises(UsageError, match=r"'owner/model' .* cannot be reached"):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
+    with pytest.raises(UsageError, match=r"'owner/model' .* failed: offline"):
         load("owner/model")
 
 
@@ -189,7 +189,7 @@ def test_bpe_is_reproducible(sample_bytes, corpus_of, monkeypatch):
     text = awkward_text(0, 8000)
     first = corpus_of(write("a.txt", text), tokenizer="bpe:400")
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
-    monkeypatch.setattr("samestep.data.decode.BLOCK_BYTES", 1001)
+    monkeypatch.setattr("samestep.data.decode.BLOCK", 1001)
     second = corpus_of(write("b.txt", text.replace("\n", "\r\n").encode("utf-16")), tokenizer="bpe:400")
     assert first.path != second.path
     assert first.fingerprint == second.fingerprint

@@ -1,8 +1,8 @@
 """Files by name from the Hugging Face hub."""
 
-import contextlib
 import re
 from pathlib import Path
+from typing import Any
 
 from samestep.errors import UsageError
 
@@ -28,17 +28,18 @@ def why_not(error: Exception, file: str) -> str:
     return next((reason for kind, reason in reasons.items() if isinstance(error, kind)), first_line)
 
 
-def fetch_tokenizer(name: str, remedy: str) -> Path:
-    """The model's tokenizer.json in the hub's local cache, with its tokenizer_config.json beside it."""
-    from huggingface_hub import errors, hf_hub_download
+def download(name: str, *patterns: str) -> Path:
+    """The folder in the hub's local cache that has the model's files which match, all of one revision."""
+    from huggingface_hub import snapshot_download, utils
+
+    class Progress(utils.tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 2})  # no bar for what is cached or small
 
     try:
-        path = Path(hf_hub_download(name, "tokenizer.json"))
-        with contextlib.suppress(errors.EntryNotFoundError):
-            hf_hub_download(name, "tokenizer_config.json", revision=path.parent.name)
-        return path
+        return Path(snapshot_download(name, allow_patterns=list(patterns), tqdm_class=Progress))
     except Exception as error:  # each version of the client has its own HTTP library's errors
-        reason = why_not(error, "tokenizer.json")
-    raise UsageError(
-        f"the tokenizer {name!r} is not a file, and fetching it from Hugging Face failed: {reason}. {remedy}"
-    )
+        reason = " ".join(str(error).split())
+        raise UsageError(
+            f"{name!r} is not here, and fetching it from Hugging Face failed: {reason}"
+        ) from None

@@ -1,82 +1,41 @@
-"""The text of each record in a JSON Lines, JSON or Parquet file."""
+"""Files of records, and the text in each record."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from samestep.data.decode import join_text, stream_text, unify_line_ends
+from samestep.data.decode import open_text, read_text, unify_line_ends
 from samestep.errors import UsageError
 
-MAX_RECORD_CHARS = 1 << 27
-# Below the depth at which any supported Python's parser gives up, so the limit is the same on all.
-MAX_NESTING = 200
+Records = Iterator[tuple[str, Any]]  # each with its place, such as "a.jsonl, line 3"
 
-# Only the text is used, so numbers are left unconverted and raw tabs in strings are let through.
+MAX_LINE_CHARS = 1 << 27
+# Only the text is used, so integers of any length and raw tabs in strings are let through.
 _DECODER = json.JSONDecoder(strict=False, parse_int=float)
 
 
-def json_lines(path: Path, encoding: str, field: str) -> Iterator[str]:
-    for number, line in _lines(path, stream_text(path, encoding)):
-        # Joining files that have byte-order marks leaves one at the start of a line.
-        if line := line.lstrip("\ufeff").rstrip(" \t\x1a"):
-            yield _text_of(_parse(line, path, number), field, f"{path}, line {number}")
+def json_lines(path: Path, encoding: str) -> Records:
+    with open_text(path, encoding) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1):
+            where = f"{path}, line {number}"
+            if len(line) > MAX_LINE_CHARS:
+                raise UsageError(f"{where}: the record has over {MAX_LINE_CHARS:,} characters. Split it.")
+            # Joining files that have byte-order marks leaves one at the start of a line.
+            if line := line.lstrip("\ufeff").rstrip(" \t\n\x1a"):
+                yield where, _parse(line, path, number)
 
 
-def json_file(path: Path, encoding: str, field: str) -> Iterator[str]:
+def json_file(path: Path, encoding: str) -> Records:
     """One list of records, or one record, over any number of lines."""
-    value = _parse(join_text(path, stream_text(path, encoding)), path, 1)
+    value = _parse(read_text(path, encoding), path, 1)
     for number, record in enumerate(value if isinstance(value, list) else [value], 1):
-        yield _text_of(record, field, f"{path}, record {number}")
-
-
-def parquet(path: Path, field: str) -> Iterator[str]:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise UsageError(f"reading {path} needs pyarrow. Install it: pip install pyarrow") from None
-
-    number = 0
-    try:
-        with path.open("rb") as raw, pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20) as file:
-            names = file.schema_arrow.names
-            column = field if field in names else field.split(".")[0]
-            if column not in names:
-                raise _no_field(str(path), field, names)
-            for batch in file.iter_batches(batch_size=256, columns=[column], use_threads=False):
-                for record in batch.to_pylist():
-                    number += 1
-                    yield _text_of(record, field, f"{path}, row {number}")
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UsageError(
-            f"{path} cannot be read as Parquet from row {number + 1} on ({reason}). "
-            "Download or write it again."
-        ) from None
-
-
-def _lines(path: Path, blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Split at LF alone: str.splitlines also splits at characters that JSON strings may hold."""
-    number, size = 1, 0
-    held: list[str] = []
-    for block in blocks:
-        first, *others = block.split("\n")
-        held.append(first)
-        size += len(first)
-        if size > MAX_RECORD_CHARS:
-            raise _too_long(f"{path}, line {number}")
-        for other in others:
-            yield number, "".join(held)
-            number, size, held = number + 1, len(other), [other]
-    yield number, "".join(held)
+        yield f"{path}, record {number}", record
 
 
 def _parse(text: str, path: Path, first_line: int) -> Any:
     try:
-        value = _DECODER.decode(text)
-        if text.count("[") + text.count("{") <= MAX_NESTING or not _too_deep(value):
-            return value
+        return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         raise UsageError(
             f"{path}, line {first_line + error.lineno - 1}: not valid JSON "
@@ -84,68 +43,53 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
             "A .jsonl file needs one whole record on each line."
         ) from None
     except RecursionError:
-        pass
-    raise UsageError(
-        f"{path}, line {first_line}: the record is nested over {MAX_NESTING} levels deep, which is the "
-        "limit. Flatten or remove it."
-    )
+        raise UsageError(f"{path}, line {first_line}: the record is nested too deeply.") from None
 
 
-def _too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        level = [item for item in level if isinstance(item, list | dict)]
-        if not level:
-            return False
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    return True
+def parquet(path: Path, field: str | None) -> Records:
+    """With a `field` that the file has, only its column is read."""
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise UsageError(f"reading {path} needs pyarrow. Install it: pip install pyarrow") from None
+
+    try:
+        with path.open("rb") as raw, pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20) as file:
+            names = file.schema_arrow.names
+            columns = [name for name in names if field and name in (field, field.split(".")[0])] or None
+            batches = file.iter_batches(batch_size=256, columns=columns, use_threads=False)
+            for number, record in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield f"{path}, row {number}", record
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise UsageError(f"{path} cannot be read as Parquet ({error}). Download or write it again.") from None
 
 
-def _text_of(record: Any, field: str, where: str) -> str:
+def text_of(record: Any, field: str, where: str) -> str:
+    """The record itself if it is a string, else its `field`, in which dots lead into nested objects."""
     value = record
     if isinstance(record, dict):
         for key in [field] if field in record else field.split("."):
             if not isinstance(value, dict) or key not in value:
-                raise _no_field(where, field, list(record))
+                raise no_field(where, field, list(record))
             value = value[key]
-    elif not isinstance(record, str):
-        raise UsageError(
-            f'{where}: the record is {_kind(record)}. Make it an object such as {{"{field}": "..."}}.'
-        )
     try:
         if isinstance(value, bytes):  # some Parquet writers do not mark their strings
             value = value.decode("utf-8")
-        if not isinstance(value, str):
-            raise UsageError(
-                f"{where}: {field!r} is {_kind(value)}, not text. "
-                "Repair or remove the record, or choose another --text-field."
-            )
-        if len(value) > MAX_RECORD_CHARS:
-            raise _too_long(where)
-        if not value.isascii():
-            value.encode("utf-8")  # JSON can spell half of a surrogate pair, which is no character
-    except UnicodeError as error:
-        raise UsageError(
-            f"{where}: {field!r} is not valid Unicode ({getattr(error, 'reason', error)}). "
-            "Repair or remove the record."
-        ) from None
-    return unify_line_ends(value.lstrip("\ufeff"))
-
-
-def _kind(value: Any) -> str:
-    kinds = {type(None): "null", bool: "true or false", list: "a list", dict: "an object"}
-    return kinds.get(type(value), "a number" if isinstance(value, int | float) else type(value).__name__)
-
-
-def _no_field(where: str, field: str, names: list[str]) -> UsageError:
-    shown = ", ".join(repr(name[:40]) for name in names[:12]) or "none"
-    return UsageError(
-        f"{where}: no field {field!r} (it has {shown}). Name the text's field with --text-field."
+        if isinstance(value, str):
+            if not value.isascii():
+                value.encode("utf-8")  # JSON can spell half of a surrogate pair, which is no character
+            return unify_line_ends(value.lstrip("\ufeff"))
+        problem = f"{json.dumps(value, default=str)[:40]}, not text"
+    except UnicodeError:
+        problem = "not valid Unicode"
+    raise UsageError(
+        f"{where}: {'the record' if value is record else repr(field)} is {problem}. "
+        "Repair or remove the record, or choose another --text-field."
     )
 
 
-def _too_long(where: str) -> UsageError:
+def no_field(where: str, field: str, names: list[str]) -> UsageError:
+    shown = ", ".join(repr(name[:40]) for name in names[:12]) or "none"
     return UsageError(
-        f"{where}: the record has over {MAX_RECORD_CHARS:,} characters, which is the limit. "
-        "Split it, or save its text as a plain text file, which has no limit."
+        f"{where}: no field {field!r} (it has {shown}). Name the text's field with --text-field."
     )

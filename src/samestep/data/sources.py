@@ -25,19 +25,20 @@ class Source:
     encoding: str = "utf-8"
     field: str = ""
 
+    def records(self, field: str | None = None) -> records.Records:
+        """Each record with its place in the file. With a `field`, the records may lack all others."""
+        if self.kind == "parquet":
+            return records.parquet(self.path, field)
+        return (records.json_file if self.kind == "json" else records.json_lines)(self.path, self.encoding)
+
     def documents(self) -> Iterator[Iterable[str]]:
         """Each document as a run of blocks, so that one may be larger than memory."""
         if self.kind == "text":
             yield decode.stream_text(self.path, self.encoding)
             return
-        if self.kind == "parquet":
-            texts = records.parquet(self.path, self.field)
-        else:
-            read = records.json_lines if self.kind == "json lines" else records.json_file
-            texts = read(self.path, self.encoding, self.field)
-        size = decode.BLOCK_BYTES
-        for text in texts:
-            yield [text[start : start + size] for start in range(0, len(text), size)]
+        for where, record in self.records(self.field):
+            text = records.text_of(record, self.field, where)
+            yield [text[start : start + decode.BLOCK] for start in range(0, len(text), decode.BLOCK)]
 
 
 def find(config: DataConfig, notify: Callable[[str], None]) -> list[Source]:
@@ -175,7 +176,7 @@ def _classify(path: Path, asked: str | None, field: str, named: bool, only_bin: 
         # Among other files a .bin could be anything; a zip is a PyTorch checkpoint.
         meant = only_bin or path.name in ("train.bin", "val.bin") or token_files.has_header(head)
         return Source(path, "tokens") if meant and not head.startswith(b"PK\x03\x04") else None
-    encoding = decode.detect_encoding(head, asked)
+    encoding = decode.encoding_of(head, asked)
     # One old file among UTF-8 ones needs --encoding, and that must not garble the others.
     if not encoding.startswith("utf-") and decode.is_utf8_beyond_ascii(path):
         encoding = "utf-8"

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from samestep.data.decode import BLOCK_BYTES, open_bytes
+from samestep.data.decode import BLOCK, open_bytes
 from samestep.errors import UsageError
 
 # llm.c's header is 256 int32: a magic number that fixes the width, a version, the count of ids.
@@ -28,7 +28,7 @@ def read_ids(path: Path, vocab_size: int) -> Iterator[np.ndarray]:
         promised, count = None, 0
         if has_header(block):
             dtype, promised = np.dtype(_HEADER_DTYPES[block[:4]]), struct.unpack_from("<i", block, 8)[0]
-            block = file.read(BLOCK_BYTES)
+            block = file.read(BLOCK)
         elif len(block) >= 64 and any(block) and _looks_32_bit(block):
             dtype = np.dtype("<u4")
         while block:
@@ -47,7 +47,7 @@ def read_ids(path: Path, vocab_size: int) -> Iterator[np.ndarray]:
                 )
             count += len(ids)
             yield ids
-            block = file.read(BLOCK_BYTES)
+            block = file.read(BLOCK)
     if promised is not None and promised != count:
         raise UsageError(f"{path} holds {count:,} tokens but its header says {promised:,}. Write it again.")
 

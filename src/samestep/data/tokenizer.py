@@ -158,7 +158,9 @@ def load(spec: str) -> Tokenizer:
     elif not os.path.isfile(path):
         if not hub.is_name(spec):
             raise UsageError(f"the tokenizer {spec!r} does not exist. {_CHOICES}")
-        path = hub.fetch_tokenizer(spec, _CHOICES)
+        path = hub.download(spec, "tokenizer.json", "tokenizer_config.json") / "tokenizer.json"
+        if not path.is_file():
+            raise UsageError(f"the model {spec} has no tokenizer.json. {_CHOICES}")
     if path.suffix == ".model":
         raise UsageError(f"{path} is a SentencePiece model. Give the same model's tokenizer.json instead.")
     return _parse(decode.read_text(path), str(path), _configured_eos(path))
@@ -173,7 +175,7 @@ def looks_like_tokenizer(path: str) -> bool:
         head = decode.read_head(file) if os.path.isfile(file) else b""
     except UsageError:
         return False
-    start = head.decode(decode.detect_encoding(head, None), "replace").lstrip("\ufeff \t\r\n")
+    start = head.decode(decode.encoding_of(head), "replace").lstrip("\ufeff \t\r\n")
     return bool(
         re.match(r'\{\s*"(version|truncation|added_tokens|normalizer|pre_tokenizer|model)"\s*:', start)
         and re.search(r'(?<!\\)"(added_tokens"\s*:\s*\[|pre_tokenizer"\s*:|vocab"\s*:\s*[\[{])', start)
