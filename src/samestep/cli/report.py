@@ -26,14 +26,14 @@ class Options:
     out: Path = Path("report.html")
     """The page. It may replace an earlier report, but no other file."""
     png: Path | None = None
-    """Also draw the curves in this file. Needs matplotlib."""
+    """Also draw the curves in this file."""
 
 
 def _check_free(path: Path, flag: str) -> None:
     if path.is_file():
         with path.open("rb") as file:
             head = file.read(HEAD_BYTES)
-        marks = (f'name="generator" content="{page.GENERATOR}"', f"Software\0{page.GENERATOR}")
+        marks = (f'name="generator" content="{picture.GENERATOR}"', f"Software\0{picture.GENERATOR}")
         if not head or any(mark.encode() in head for mark in marks):
             return
     if path.exists():
@@ -52,7 +52,7 @@ def main(argv: Sequence[str]) -> int:
     runs = [read_run(folder, console.printable(str(folder))) for folder in dict.fromkeys(options.runs)]
     outputs = {options.out: page.render(runs).encode(errors="replace")}
     if options.png:
-        outputs[options.png] = picture.render(runs)
+        outputs[options.png] = picture.render(runs, "png")
     for path, contents in outputs.items():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -21,7 +21,7 @@ PLOTTED = (
 WIDE_RANGE = 30
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#777777")
-DASHES = ((6, 6), (2, 5), (10, 4, 2, 4))
+DASHES = ((3, 3), (1, 2), (5, 2, 1, 2))
 
 
 @dataclass(frozen=True)

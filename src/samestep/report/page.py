@@ -6,11 +6,10 @@ from html import escape
 from typing import Any
 
 from samestep.errors import flag
-from samestep.report import svg
-from samestep.report.charts import MOST_POINTS, Run, charts, dashes, is_number
+from samestep.report import picture
+from samestep.report.charts import MOST_POINTS, Run, is_number
 from samestep.report.metrics import FINGERPRINTS
 
-GENERATOR = "samestep report"
 HASH_DIGITS = 16
 UNKNOWN = "–"
 STYLE = """
@@ -20,11 +19,7 @@ h1 { font-size: 1.5rem } h2 { font-size: 1.15rem; margin-top: 1.8rem } p { color
 .table { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .3rem 1.1rem .3rem 0; border-bottom: 1px solid var(--faint) }
 td { white-space: nowrap } th { font-weight: 600 } tbody th { min-width: 9rem; overflow-wrap: anywhere }
-.charts { display: grid; gap: 1rem 2rem; grid-template-columns: repeat(auto-fill, minmax(min(100%, 460px), 1fr)) }
-figure { margin: 0 } figcaption { font-weight: 600 } summary { cursor: pointer; margin: 1rem 0 }
-text { font-size: 12px; fill: var(--quiet) } .grid { stroke: var(--faint) }
-polyline { fill: none; stroke-width: 1.7; stroke-linejoin: round }
-.key { width: 30px; height: 10px; margin-right: .4rem; stroke-width: 3 }
+svg { width: 100%; height: auto; background: white } summary { cursor: pointer; margin: 1rem 0 }
 """
 
 
@@ -111,11 +106,7 @@ def _setting(name: str, value: Any) -> str:
 
 
 def render(runs: Sequence[Run]) -> str:
-    patterns, plotted = dashes(runs), charts(runs)
-    names = [
-        f'<svg class="key"><path d="M0 5H30" {svg.stroke(index, patterns[index])}/></svg>{escape(run.name)}'
-        for index, run in enumerate(runs)
-    ]
+    names = [escape(run.name) for run in runs]
     header = (
         "Run",
         "State",
@@ -130,9 +121,9 @@ def render(runs: Sequence[Run]) -> str:
     parts = [_table(header, ([name, *_figures(run)] for name, run in zip(names, runs, strict=True)))]
     parts.append(_same_weights(runs))
 
-    figures = (f"<figure><figcaption>{c.title}</figcaption>{svg.draw(c, patterns)}</figure>" for c in plotted)
-    parts.append(f'<h2>Curves</h2><div class="charts">{"".join(figures) or "<p>No steps yet.</p>"}</div>')
-    if any(curve.merged for chart in plotted for curve in chart.curves):
+    drawing = picture.render(runs, "svg").decode() if any(run.rows for run in runs) else ""
+    parts.append("<h2>Curves</h2>" + (drawing[drawing.find("<svg") :] or "<p>No steps yet.</p>"))
+    if any(len(run.rows) > MOST_POINTS for run in runs):
         parts.append(
             f"<p>Past {MOST_POINTS} steps, a line is the mean of nearby steps and its band their range.</p>"
         )
@@ -154,7 +145,7 @@ def render(runs: Sequence[Run]) -> str:
 <html lang="en">
 <head>
 <meta charset="utf-8">
-<meta name="generator" content="{GENERATOR}">
+<meta name="generator" content="{picture.GENERATOR}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>samestep: {title}</title>

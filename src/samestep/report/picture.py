@@ -1,43 +1,35 @@
-"""The report's charts as a PNG, by matplotlib."""
+"""The report's charts, drawn by matplotlib: as SVG for the page, and as PNG."""
 
 import io
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from samestep.errors import UsageError
+import matplotlib
+import matplotlib.style
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
 from samestep.report.charts import Run, charts, colour, dashes
-from samestep.report.page import GENERATOR
 
-LONGEST_LABEL = 36
+GENERATOR = "samestep report"
+LONGEST_LABEL = 60
+# Names are text: a $ in one must not start a formula. The salt makes the same runs give the same page.
+STYLE = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": GENERATOR}
 
 
-def render(runs: Sequence[Run]) -> bytes:
-    try:
-        import matplotlib
-        from matplotlib.figure import Figure
-        from matplotlib.lines import Line2D
-        from matplotlib.ticker import MaxNLocator
-    except ImportError as error:
-        raise UsageError(
-            "--png needs matplotlib, from samestep's `plot` extra: pip install matplotlib. The page needs nothing"
-        ) from error
+def render(runs: Sequence[Run], form: str) -> bytes:
+    """`form` is "svg" or "png"."""
     plotted, patterns = charts(runs), dashes(runs)
-    if not plotted:
-        raise UsageError("no step has been logged yet, so --png has nothing to draw; try again later")
 
     def style(run: int) -> dict[str, Any]:
-        return {
-            "color": colour(run),
-            "linestyle": (0, [n / 2 for n in patterns[run]]) if patterns[run] else "-",
-        }
+        return {"color": colour(run), "linestyle": (0, patterns[run]) if patterns[run] else "-"}
 
-    # Names are text, whatever the user's matplotlibrc says: a $ in one must not start a formula.
-    with matplotlib.rc_context({"text.usetex": False, "text.parse_math": False}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        columns = min(3, len(plotted) + 1)
-        rows = len(plotted) // columns + 1  # with a cell to spare, for the legend
-        figure = Figure(figsize=(4.6 * columns, 3.1 * rows), layout="constrained")
+    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings(action="ignore"):
+        columns = min(3, len(plotted)) or 1
+        rows = -(-len(plotted) // columns)
+        figure = Figure(figsize=(13.8, 3.1 * rows + 0.25 * len(runs)), layout="constrained")
         for place, chart in enumerate(plotted, 1):
             axes = figure.add_subplot(rows, columns, place, title=chart.title, xlabel="step")
             for curve in chart.curves:
@@ -46,24 +38,24 @@ def render(runs: Sequence[Run]) -> bytes:
                 axes.plot(curve.steps, curve.mean, linewidth=1.3, **look)
                 if curve.merged:
                     axes.fill_between(
-                        curve.steps, curve.low, curve.high, color=colour(curve.run), alpha=0.2, lw=0
+                        curve.steps, curve.low, curve.high, color=look["color"], alpha=0.2, lw=0
                     )
             if chart.log:
                 axes.set_yscale("log")
                 axes.yaxis.set_major_formatter("{x:g}")  # the usual labels are formulas
                 axes.yaxis.set_minor_formatter("")
             axes.set_xlim(0, chart.last_step * 1.02)
-            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+            axes.xaxis.set(major_locator=MaxNLocator(5, integer=True), major_formatter=EngFormatter(sep=""))
             axes.grid(alpha=0.3)
-        key = figure.add_subplot(rows, columns, len(plotted) + 1)
-        key.axis("off")
         lines = [Line2D([], [], **style(index)) for index in range(len(runs))]
-        legend = key.legend(lines, ["run"] * len(runs), loc="upper left", frameon=False, fontsize="small")
-        legend.set_in_layout(False)
+        legend = figure.legend(lines, ["run"] * len(runs), loc="outside upper left", frameon=False)
         for text, run in zip(legend.get_texts(), runs, strict=True):
             # Set afterwards, since a legend drops labels that begin with an underscore.
             name = run.name if len(run.name) <= LONGEST_LABEL else "…" + run.name[-LONGEST_LABEL:]
             text.set_text(f"{name}  {str(run.summary.get('weights_sha256', ''))[:8]}")
         picture = io.BytesIO()
-        figure.savefig(picture, format="png", dpi=120, metadata={"Software": GENERATOR})
+        blank = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        figure.savefig(
+            picture, format=form, dpi=120, metadata=blank if form == "svg" else {"Software": GENERATOR}
+        )
     return picture.getvalue()
