@@ -202,3 +202,25 @@ def test_replicas_that_have_parted_are_not_saved(tmp_path):
     with pytest.raises(RunError, match=r"2\.bias differs between ranks 0 and 1"):
         on(2, run)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchs_sharded_optimizer_resumes_on_another_rank_count(tmp_path):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def run(folder, steps, sharded=True):
+        model = network()
+        stepper, parameters = stepper_for(model), model.parameters()
+        optimizer = (
+            ZeroRedundancyOptimizer(parameters, torch.optim.AdamW)
+            if sharded
+            else torch.optim.AdamW(parameters)
+        )
+        for step in range(stepper.resume(folder, optimizer), steps):
+            stepper.backward(cross_entropy(model), step)
+            optimizer.step()
+        stepper.save(folder, optimizer)
+        return weights_sha256(model)
+
+    on(2, run, tmp_path / "stopped", 2)
+    assert on(3, run, tmp_path / "stopped", 4) == [run(tmp_path / "straight", 4, sharded=False)] * 3

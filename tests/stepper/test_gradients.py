@@ -294,3 +294,42 @@ def test_evaluation_counts_each_sample_once(count):
     assert means["label"] == labels.sum().item() / count
     plain = F.cross_entropy(network(nn.BatchNorm1d(8)).eval()(inputs), labels)
     assert means["loss"] == pytest.approx(plain.item(), abs=1e-6)
+
+
+def test_metrics_beside_the_loss_are_means_over_the_whole_batch():
+    def run(with_metrics):
+        model = network()
+
+        def sums(batch):
+            loss, rows = cross_entropy(model)(batch)
+            return {"loss": loss, "label": batch[1].sum()} if with_metrics else loss, rows
+
+        return stepper_for(model, batch=7, micro_batch=4).backward(sums, 0), model[0].weight.grad.tolist()
+
+    (means, gradient), (loss, plain) = same_on_any_ranks(run, True, ranks=(1, 3)), run(False)
+    assert means == {"loss": loss, "label": whole_batch(samples(), 7, 0)[1].sum().item() / 7}
+    assert gradient == plain
+
+
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.filterwarnings("error:.*not finite")
+def test_a_grad_scaler_sees_overflow_and_backs_off(given):
+    def run():
+        model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=2.0**18)
+        optimizer, hidden, before = torch.optim.SGD(model.parameters(), 0.1), [scaler], weights_sha256(model)
+
+        def scaled(batch, scaler):
+            with torch.autocast("cpu", torch.float16):
+                return scaler.scale(cross_entropy(model)(batch)[0]), 2
+
+        loss = (lambda batch: scaled(batch, hidden[0])) if given else (lambda batch: scaled(batch, scaler))
+        stepper = stepper_for(model, batch=4, scaler=scaler if given else None)  # a third rank is idle
+        for step in range(8):
+            stepper.backward(loss, step)
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() < 2.0**18 and weights_sha256(model) != before
+        assert all(parameter.isfinite().all() for parameter in model.parameters())
+        return weights_sha256(model)
+
+    same_on_any_ranks(run, ranks=(1, 3))

@@ -69,7 +69,8 @@ SCRIPT = """
 import torch, samestep
 
 def main(model):
-    stepper = samestep.Stepper(model, torch.arange(24.0).view(6, 4), batch=6, micro_batch=2, threads=2)
+    data, collate = torch.arange(24.0).view(6, 4), lambda rows: torch.stack(rows)  # which pickle cannot send
+    stepper = samestep.Stepper(model, data, batch=6, micro_batch=2, threads=2, collate=collate, workers=1)
     torch.ones(1 << 20).sum()  # in a forked rank, this would wait for threads that are gone
     for step in range(3):
         stepper.backward(lambda rows: (model(rows).sin().sum(), len(rows)), step)

@@ -44,6 +44,7 @@ def test_bad_arguments(change, message):
     [
         (lambda loss: loss, r"return \(mean \* n, n\)"),
         (lambda loss: (loss.expand(2), 2), r"not a tensor of shape \(2,\)"),
+        (lambda loss: ({"error": loss}, 2), 'the one to train on under "loss"'),
         (lambda loss: (loss, -1), "at least 0"),
         (lambda loss: (loss.item(), 2), "no parameter got a gradient"),
         (lambda loss: (loss.backward() or loss, 2), "Leave backward"),

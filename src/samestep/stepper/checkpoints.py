@@ -11,16 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from samestep import files
 from samestep.checkpoint import store
-from samestep.checkpoint.manifest import Manifest, complete
+from samestep.checkpoint.manifest import MANIFEST, Manifest, complete
 from samestep.errors import RunError, UsageError
 from samestep.mesh import hardware
+from samestep.mesh.axis import Axis
 from samestep.mesh.mesh import Mesh
 from samestep.mesh.shard import Shard
 from samestep.stepper import noise
+from samestep.stepper.folder import FrozenWeights, Lock, lock
 from samestep.stepper.packing import Packer, unpack
 from samestep.stepper.tensors import digest, state_of
 from samestep.version import __version__
+
+VERSION = (
+    2  # of the manifest's "library". Version 1, which has no number, keeps frozen weights with the rest.
+)
 
 
 def kinds_of(objects: Sequence[Any], model: nn.Module) -> list[str]:
@@ -56,27 +63,34 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 class Checkpoints:
-    """Its methods are collective."""
+    """Saves and resumes one run. Every rank must call each method."""
 
     def __init__(
-        self, mesh: Mesh, model: nn.Module, recipe: dict[str, int], data: str, warn: Callable[[str], None]
+        self, mesh: Mesh, model: nn.Module, recipe: dict[str, Any], data: str, warn: Callable[[str], None]
     ) -> None:
         self.mesh, self.model, self.recipe, self.data, self.warn = mesh, model, recipe, data, warn
-        self._ours: set[Path] = set()  # folders that this run has resumed from or saved to
+        # These two matter on rank 0 only.
+        self._last: dict[Path, tuple[int, str] | None] = {}  # what this run last resumed from or saved
+        self._held: dict[Path, tuple[Lock, FrozenWeights]] = {}
 
     def save(self, folder: Path, step: int, objects: Sequence[Any], keep: int) -> None:
         world, packer, kinds = self.mesh.world, Packer(), kinds_of(objects, self.model)
-        found = world.on_first(lambda: [int(path.name.removeprefix("step-")) for path in complete(folder)])
-        if found and (folder.resolve() not in self._ours or found[0] > step):
-            raise UsageError(
-                f"{folder} holds another run's checkpoint, of step {found[0]}. "
-                "Call resume() first to continue that run, or save in another folder"
-            )
+        place = folder.resolve()
+        world.on_first(lambda: self._claim(folder, step))
         states = {"weights": packer.pack(self.model.state_dict(keep_vars=True), "")}
         for index, each in enumerate(objects):
             label = f"{index}:{kinds[index]}"
-            states[label] = packer.pack(each.state_dict(), label)
-        self._require_alike(states, packer.tensors, step)
+            states[label] = packer.pack(_whole_state(each, world), label)
+        frozen = {
+            name: digest([packer.tensors[name]])
+            for name, tensor in state_of(self.model).items()
+            if isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor.numel()
+            if name in packer.tensors and not tensor.is_complex()
+        }
+        shared = {sha256: packer.tensors[name] for name, sha256 in frozen.items()}
+        packer.tensors = {name: tensor for name, tensor in packer.tensors.items() if name not in frozen}
+        self._require_alike(states, packer.tensors, frozen, step)
+        world.on_first(lambda: self._held[place][1].write(shared))
         generators = packer.pack(noise.get_state(self.mesh.device), "generators")
 
         shards = [Shard(name, tuple(tensor.shape)) for name, tensor in packer.tensors.items()]
@@ -92,7 +106,13 @@ class Checkpoints:
             "samestep": __version__,
             "recipe": self.recipe,
             "platform": hardware.describe(self.mesh.device),
-            "library": library | {"states": list(states.values()), "generators": generators},
+            "library": library
+            | {
+                "states": list(states.values()),
+                "generators": generators,
+                "version": VERSION,
+                "frozen": frozen,
+            },
         }
         try:
             store.Saver(folder, world, keep).begin(
@@ -100,15 +120,37 @@ class Checkpoints:
             )
         except RunError as error:
             raise type(error)(str(error).replace("--resume", "resume()")) from error
-        self._ours.add(folder.resolve())
+        if world.index == 0:
+            self._last[place] = _identity(complete(folder)[0])
+            self._held[place][1].remove_unused()
 
-    def _require_alike(self, states: dict[str, Any], tensors: dict[str, Tensor], step: int) -> None:
+    def _claim(self, folder: Path, step: int) -> None:
+        """Lock the folder, and refuse it if it has checkpoints that this run does not descend from."""
+        place, held = folder.resolve(), lock(folder)
+        if found := complete(folder):
+            newest, ours = _identity(found[0]), self._last.get(place)
+            # One that is older than ours is ours too: the user has removed the newest.
+            if ours is None or newest[0] > step or (newest != ours and newest[0] >= ours[0]):
+                raise UsageError(
+                    f"{folder} holds another run's checkpoint, of step {newest[0]}. "
+                    "Call resume() first to continue that run, or save in another folder"
+                )
+        if place not in self._held or self._held[place][0] is not held:
+            self._held[place] = held, FrozenWeights(folder)
+
+    def _require_alike(
+        self, states: dict[str, Any], tensors: dict[str, Tensor], known: dict[str, str], step: int
+    ) -> None:
         """A checkpoint holds one copy of each number, so the copies must agree; and no weight may be NaN."""
         if self.mesh.size > 1:
-            hashes = {name: digest([tensor]) for name, tensor in tensors.items()} | {
-                f"the state of {label}": hashlib.sha256(json.dumps(state).encode()).hexdigest()
-                for label, state in states.items()
-            }
+            hashes = (
+                known
+                | {name: digest([tensor]) for name, tensor in tensors.items()}
+                | {
+                    f"the state of {label}": hashlib.sha256(json.dumps(state).encode()).hexdigest()
+                    for label, state in states.items()
+                }
+            )
             first, *others = self.mesh.world.gather_json(hashes)
             for rank, theirs in enumerate(others, 1):
                 if odd := [name for name in first | theirs if first.get(name) != theirs.get(name)]:
@@ -129,13 +171,15 @@ class Checkpoints:
         if manifest is not None:
             self._require_same_run(manifest, kinds)
             self.mesh.world.together(lambda: self._load(manifest, objects))
-        self._ours.add(folder.resolve())
+        self._last[folder.resolve()] = _identity(manifest.path) if manifest else None
         return None if manifest is None else manifest["step"]
 
     def _require_same_run(self, manifest: Manifest, kinds: list[str]) -> None:
         if "library" not in manifest.contents:
             raise UsageError(f"{manifest.path} was written by `samestep train`; continue it with --resume")
         saved = manifest["library"]
+        if saved.get("version", 1) > VERSION:
+            raise UsageError(f"{manifest.path} was written by a newer samestep. Upgrade samestep")
         before = {**manifest["recipe"], "what is saved beside the model": saved["objects"], **saved["shapes"]}
         now = {**self.recipe, "what is saved beside the model": kinds, **shapes_of(self.model)}
         if changes := _changes(before, now):
@@ -159,6 +203,9 @@ class Checkpoints:
         }
         store.load(manifest, {"weights": [(shards[name], flat) for name, flat in flats.items()]})
         tensors = {name: flat.view(shards[name].full_shape) for name, flat in flats.items()}
+        current, stored = state_of(self.model), FrozenWeights(manifest.path.parent)
+        for name, sha256 in saved.get("frozen", {}).items():
+            tensors[name] = stored.read(name, sha256, current[name])
         weights: Any = OrderedDict(unpack(saved["states"][0], tensors, noise.CPU))
         # Without their versions, modules would take the state for that of an old torch, and convert it.
         weights._metadata = getattr(self.model.state_dict(), "_metadata", None)
@@ -172,9 +219,26 @@ class Checkpoints:
                     f"the {type(each).__name__} in {manifest.path} does not fit this one ({error}). "
                     "Build it as the saved run did"
                 ) from error
-            if isinstance(each, torch.optim.Optimizer):
+            if isinstance(each, torch.optim.Optimizer) and not hasattr(each, "consolidate_state_dict"):
                 _undo_casts(each, state)
         noise.set_state(device, unpack(saved["generators"], tensors, device))
+
+
+def _identity(checkpoint: Path) -> tuple[int, str]:
+    """A checkpoint's step, and the hash of its manifest."""
+    manifest = checkpoint / MANIFEST
+    return int(checkpoint.name.removeprefix("step-")), files.sha256_of(manifest) if manifest.exists() else ""
+
+
+def _whole_state(stateful: Any, world: Axis) -> Any:
+    """`state_dict()`, which torch's ZeroRedundancyOptimizer gives only where its shards were last collected."""
+    if not hasattr(stateful, "consolidate_state_dict"):
+        return stateful.state_dict()
+    for rank in range(world.size):
+        stateful.consolidate_state_dict(rank)
+        if rank == world.index:
+            state = stateful.state_dict()
+    return state
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:

@@ -70,6 +70,12 @@ def number(name: str, value: Any) -> float:
     raise UsageError(f"{name} must be one number, the sum over the micro-batch, not {what}")
 
 
+def numbers_in(sums: Any) -> float | dict[str, float]:
+    if isinstance(sums, Mapping):
+        return {str(name): number(repr(name), value) for name, value in sums.items()}
+    return number("the sum", sums)
+
+
 def unpack(result: Any) -> tuple[Any, float, Mapping[Any, Any] | None]:
     """What a user's function returned, as its sum, its count and any gradients."""
     if not isinstance(result, tuple) or len(result) not in (2, 3):

@@ -2,7 +2,8 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+import pickle
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from samestep.data.batches import Shuffle
 from samestep.errors import UsageError
 from samestep.mesh import hardware
 from samestep.stepper import noise
+from samestep.stepper.order import Order
 from samestep.stepper.tensors import digest
 
 Collate = Callable[[list[Any]], Any]
+Mine = Sequence[int]  # the indices of a rank's micro-batches in each step
 
 
 def length_of(data: Any) -> int:
@@ -75,26 +77,18 @@ def _unchanged(batch: Any) -> Any:
 
 
 class MicroBatches:
-    """Indexed by (step, micro-batch). Steps count from 0."""
+    """A dataset of micro-batches, indexed by (step, micro-batch, its samples' indices)."""
 
-    def __init__(self, data: Any, batch: int, micro_batch: int, seed: int, collate: Collate) -> None:
+    def __init__(self, data: Any, collate: Collate, seed: int) -> None:
         self.data, self.collate, self.seed = data, collate, seed
-        self.batch, self.micro_batch = batch, micro_batch
-        self.count = -(-batch // micro_batch)
-        self.order = Shuffle(length_of(data), seed)
 
-    def rows(self, index: int) -> int:
-        return min(self.micro_batch, self.batch - index * self.micro_batch)
-
-    def __getitem__(self, position: tuple[int, int]) -> Any:
-        step, index = position
-        start = step * self.batch + index * self.micro_batch
-        indices = self.order.at(start, start + self.rows(index)).tolist()
+    def __getitem__(self, position: tuple[int, int, list[int]]) -> Any:
+        step, index, indices = position
         return fetch(self.data, indices, self.collate, self.seed, "data", step, index)
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, order: Order) -> str:
         """Of the first micro-batch: enough to notice an unseeded split, or a generator that we cannot seed."""
-        first, again = (digest(_contents(self[0, 0])) for _ in range(2))
+        first, again = (digest(_contents(self[0, 0, order.indices(0, 0)])) for _ in range(2))
         if first != again:
             raise UsageError(
                 "reading the same samples twice gave different values, so they would depend on the rank that "
@@ -107,27 +101,59 @@ class MicroBatches:
 class Feed:
     """This rank's micro-batches, read ahead by `workers` processes if there are any."""
 
-    def __init__(self, source: MicroBatches, mine: range, workers: int, device: torch.device) -> None:
-        self.source, self.mine, self.workers, self.device = source, mine, workers, device
+    def __init__(
+        self, source: MicroBatches, order: Order, mine: Mine, workers: int, device: torch.device
+    ) -> None:
+        self.source, self.order, self.mine, self.workers, self.device = source, order, mine, workers, device
         self._ahead: Iterator[Any] = iter(())
         self._next: tuple[int, int] | None = None
+        self._peeked: dict[tuple[int, int], Any] = {}
 
     def take(self, step: int, index: int) -> Any:
+        peeked, self._peeked = self._peeked, {}
+        return to_device(
+            peeked[step, index] if (step, index) in peeked else self._read(step, index), self.device
+        )
+
+    def peek(self, step: int) -> Any:
+        """A copy of this rank's first micro-batch in a step, or of the step's first if the rank has none."""
+        if not (self.mine and self.order.rows(step)[self.mine[0]]):
+            return self.source[step, 0, self.order.indices(step, 0)]
+        if (position := (step, self.mine[0])) not in self._peeked:
+            self._peeked = {position: self._read(*position)}
+        return copy.deepcopy(self._peeked[position])
+
+    def _read(self, step: int, index: int) -> Any:
         if not self.workers:
-            return to_device(self.source[step, index], self.device)
+            return self.source[step, index, self.order.indices(step, index)]
         if self._next != (step, index):
-            mine, source = self.mine, self.source
-            positions = ((later, each) for later in itertools.count(step) for each in mine)
-            loader: DataLoader[Any] = DataLoader(
-                source,  # type: ignore[arg-type]
-                batch_size=None,
-                sampler=positions,
-                num_workers=self.workers,
-                collate_fn=_unchanged,
-                pin_memory=self.device.type == "cuda",
-            )
-            self._ahead = iter(loader)
+            self._start_workers(step, index)
         self._next = None  # an error in a worker uses up its place
         batch = next(self._ahead)
-        self._next = (step, index + 1) if index + 1 in self.mine else (step + 1, self.mine.start)
-        return to_device(batch, self.device)
+        self._next = next(_positions(self.order, self.mine, step, index + 1))
+        return batch
+
+    def _start_workers(self, step: int, index: int) -> None:
+        order = self.order
+        loader: DataLoader[Any] = DataLoader(
+            self.source,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=((*at, order.indices(*at)) for at in _positions(order, self.mine, step, index)),
+            num_workers=self.workers,
+            collate_fn=_unchanged,
+            pin_memory=self.device.type == "cuda",
+        )
+        try:
+            self._ahead = iter(loader)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise UsageError(
+                f"the data and `collate` cannot be sent to workers ({error}). "
+                "Define them at the top level of a file, or use workers=0"
+            ) from error
+
+
+def _positions(order: Order, mine: Mine, step: int, index: int) -> Iterator[tuple[int, int]]:
+    """This rank's micro-batches that are not empty, from (step, index) on."""
+    for later in itertools.count(step):
+        rows = order.rows(later)
+        yield from ((later, each) for each in mine if rows[each] and (later, each) >= (step, index))

@@ -15,7 +15,7 @@ from samestep.mesh.partition import Partition
 from samestep.mesh.shard import Shard
 from samestep.stepper import checks
 from samestep.stepper.buffers import Buffers
-from samestep.stepper.feed import MicroBatches
+from samestep.stepper.evaluation import Row, means
 from samestep.stepper.tensors import as_real
 
 DENSE = math.inf  # as a count of sparse dims, so that the largest wins: sparse plus dense is dense
@@ -28,8 +28,8 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
 class Gradients:
     """For one set of trainable parameters. Making it and calling `compute` are collective."""
 
-    def __init__(self, mesh: Mesh, model: nn.Module, source: MicroBatches) -> None:
-        self.mesh, self.model, self.source = mesh, model, source
+    def __init__(self, mesh: Mesh, model: nn.Module, micro_batches: int) -> None:
+        self.mesh, self.model = mesh, model
         parameters = trainable(model)
         if not parameters:
             raise UsageError("every parameter of the model is frozen; set requires_grad on those to train")
@@ -45,25 +45,34 @@ class Gradients:
         partition = Partition(shards, mesh.size)
         self._parts = partition.computed(mesh.rank)
         carriers: Any = self._carriers
-        self._reducer = Reducer(mesh, partition, carriers, source.count, sums=2)
+        self._reducer = Reducer(mesh, partition, carriers, micro_batches, sums=2)
         self._graph_checked = False
+        self._metrics: list[Row] = []
         self._sparse_dims: list[float] = []
         self._present: dict[int, Tensor] = {}  # for sparse gradients, which indices have an entry
 
-    def compute(self, run: Callable[[int], Any]) -> float:
-        """Set `.grad` from `run(index)` over all micro-batches. Returns the mean loss, or NaN for a bad step."""
+    def compute(
+        self, run: Callable[[int], Any], rows: list[int], scaled: bool
+    ) -> tuple[float, dict[str, float]]:
+        """Set `.grad` from `run(index)` over micro-batches of these sizes. Returns the mean loss and metrics.
+
+        If anything is not finite the loss is NaN, and there are no gradients; or, if the loss was `scaled` by a
+        GradScaler, gradients that tell it so.
+        """
         parameters, buffers = trainable(self.model), Buffers(self.model)
-        self._sparse_dims, self._present = [0] * len(parameters), {}
+        self._sparse_dims, self._present, self._metrics = [0] * len(parameters), {}, []
         self.model.zero_grad()
         for carrier in self._carriers:  # an error may have left some
             carrier.grad = None
         versions = [(name, p, p._version) for name, p in self.model.named_parameters()]
 
         def leaf(index: int) -> tuple[float, float]:
+            if not rows[index]:
+                return 0.0, 0.0
             try:
                 sums = self._differentiate(run(index), parameters)
                 if buffers.statistics:
-                    self._carriers[-1].grad = buffers.changes(self._wide) * self.source.rows(index)
+                    self._carriers[-1].grad = buffers.changes(self._wide) * rows[index]
             finally:
                 buffers.rewind()
             if changed := [name for name, parameter, version in versions if parameter._version != version]:
@@ -74,11 +83,12 @@ class Gradients:
             return sums
 
         self._reducer.accumulate(leaf)
-        reduced = self._reducer.reduce([buffers.others_changed, *self._sparse_dims])
-        (loss, count), (others_changed, *sparse_dims) = (
+        reduced = self._reducer.reduce([buffers.others_changed, bool(self._metrics), *self._sparse_dims])
+        (loss, count), (others_changed, has_metrics, *sparse_dims) = (
             reduced.totals,
             map(max, zip(*reduced.flags, strict=True)),
         )
+        metrics: Any = means(self.mesh, self._metrics) if has_metrics else {}
         if count and not any(reduced.touched[:-1]):
             raise UsageError(
                 "no parameter got a gradient. Return the loss as a tensor that is attached to the graph, without "
@@ -95,13 +105,15 @@ class Gradients:
                 parameter.grad = mean if dims == DENSE else self._sparse(place, mean, int(dims))
         # Every rank holds the same numbers, so all skip together.
         if not (math.isfinite(loss) and torch.stack(finite).all()):
-            self.model.zero_grad()
-            return math.nan
+            for parameter in parameters.values():
+                found = scaled and parameter.grad is not None
+                parameter.grad = torch.full_like(parameter, math.nan) if found else None
+            return math.nan, metrics
         if others_changed:
             buffers.settle_others(self.mesh.world)
         if buffers.statistics:
-            buffers.move_statistics(moved, self.source.batch)
-        return loss / count if count else 0.0
+            buffers.move_statistics(moved, sum(rows))
+        return loss / count if count else 0.0, metrics
 
     def _differentiate(self, result: Any, parameters: dict[str, nn.Parameter]) -> tuple[float, float]:
         """Hand one micro-batch's gradients to the stand-ins, and return its loss and count."""
@@ -111,6 +123,13 @@ class Gradients:
                 "the function filled `.grad` itself. Leave backward() to the Stepper, or return the gradients "
                 "as a third result"
             )
+        if isinstance(loss, Mapping):
+            if "loss" not in loss:
+                raise UsageError(
+                    f'a dict of sums must have the one to train on under "loss", but has {[*loss]}'
+                )
+            self._metrics += [(checks.numbers_in(loss), count)] if count else []
+            loss = loss["loss"]
         total = checks.number("the loss", loss)
         if not count:  # its loss may be 0 × the NaN that a mean of nothing is
             return 0.0, 0.0

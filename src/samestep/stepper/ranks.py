@@ -2,10 +2,12 @@
 
 import atexit
 import contextlib
+import multiprocessing
 import operator
 import os
 import pickle
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -57,10 +59,13 @@ def launch(function: Callable[..., T], *args: Any, ranks: int) -> T:
             f"the function and its arguments cannot be sent to other ranks ({error}). {remedy}"
         ) from error
     # No fork: the caller may have started threads of OpenMP, autograd or CUDA, which do not survive one.
-    return processes.launch(_run_rank, ranks, work, fork=False)[0]
+    start_method = multiprocessing.get_start_method(allow_none=True)
+    return processes.launch(_run_rank, ranks, work, start_method, fork=False)[0]
 
 
-def _run_rank(work: bytes) -> Any:
+def _run_rank(work: bytes, start_method: str | None) -> Any:
+    # A spawned process would spawn its own children, so loaders that work on one rank would fail on two.
+    multiprocessing.set_start_method(start_method, force=True)
     job = current_job()
     assert job
     if job.local_rank < torch.cuda.device_count():
@@ -95,6 +100,15 @@ def _leave(connection: contextlib.AbstractContextManager[Mesh], ours: bool, pid:
     crashed = hasattr(sys, "last_value")  # tearing down a group with a lost rank can block
     if ours and dist.is_initialized() and not crashed:
         dist.destroy_process_group()
+
+
+def warn(mesh: Mesh, message: str) -> None:
+    """Warn on rank 0 only, at the user's own line."""
+    if mesh.rank == 0:
+        level, frame = 1, sys._getframe()
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith(("samestep.", "contextlib")):
+            level, frame = level + 1, frame.f_back
+        warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
 @contextlib.contextmanager

@@ -1,10 +1,10 @@
 """The exact step, for a loop that the user keeps."""
 
+import contextlib
+import functools
 import math
 import os
-import sys
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,9 @@ from samestep.stepper.checkpoints import Checkpoints, shapes_of
 from samestep.stepper.evaluation import evaluate
 from samestep.stepper.feed import Feed, MicroBatches, length_of
 from samestep.stepper.gradients import Gradients, trainable
-from samestep.stepper.ranks import join, meeting, whole_number
+from samestep.stepper.isolation import OutsideState, no_collectives, variables_of
+from samestep.stepper.order import LastBatch, Order
+from samestep.stepper.ranks import join, meeting, warn, whole_number
 from samestep.stepper.tensors import copy_from_first, state_of
 from samestep.version import __version__
 
@@ -33,11 +35,14 @@ class Stepper:
 
     Args:
         model: Everything that is trained, unwrapped, on the CPU or on this rank's GPU.
-        data: Anything with `len()` and `data[i]`. It is shuffled anew for each epoch.
+        data: Anything with `len()` and `data[i]`.
         batch: Samples in a step, over all ranks.
         micro_batch: Samples in one call of your function. It affects the bits; the ranks do not.
         seed: Decides the order of the samples, and all noise.
         collate: Turns a list of samples into a micro-batch. The default is the DataLoader's.
+        sampler: Gives one epoch's indices into `data`. The default is a new shuffle for each epoch.
+        last_batch: Whether an epoch's last batch is filled from the next epoch, left short, or dropped.
+        scaler: The GradScaler that scales your loss, if any, which must be shown gradients that overflow.
         workers: Processes for each rank that read training samples ahead.
         threads: CPU threads for each rank. They affect the bits.
         timeout: Seconds that a rank waits for the others.
@@ -52,6 +57,9 @@ class Stepper:
         micro_batch: int,
         seed: int = 0,
         collate: Callable[[list[Any]], Any] | None = None,
+        sampler: Iterable[int] | None = None,
+        last_batch: LastBatch = "fill",
+        scaler: torch.amp.GradScaler | None = None,
         workers: int = 0,
         threads: int = 1,
         timeout: float = 600,
@@ -63,20 +71,22 @@ class Stepper:
             raise UsageError(f"micro_batch is a part of the batch, so {micro_batch} cannot exceed {batch}")
         if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}")
-        source = MicroBatches(data, batch, micro_batch, seed, collate or default_collate)
-        recipe = {"batch": batch, "micro_batch": micro_batch, "seed": seed, "len(data)": len(data)}
+        order = Order(length_of(data), batch, micro_batch, seed, sampler, last_batch)
+        source, recipe = MicroBatches(data, collate or default_collate, seed), order.recipe
         mesh = join(checks.device_of(model), self._threads, timeout)
-        self._model, self._source, self._mesh = model, source, mesh
+        self._model, self._order, self._source, self._mesh = model, order, source, mesh
+        self._scaler, self._outside = scaler, OutsideState(model)
+        # Not a method: a cycle would keep a dropped Stepper's buffers and its folder's lock.
+        self._warn = functools.partial(warn, mesh)
 
         facts = {"samestep version": __version__, **recipe, "threads": self._threads, **shapes_of(model)}
         with meeting(mesh, "Stepper", facts):
-            fingerprints = mesh.world.together(source.fingerprint)
+            fingerprints = mesh.world.together(lambda: source.fingerprint(order))
             self._compare_ranks(fingerprints)
             for _, tensor in sorted(state_of(model).items()):
                 copy_from_first(mesh.world, tensor)
-        self._feed = Feed(
-            source, range(*split_evenly(source.count, mesh.size)[mesh.rank]), workers, mesh.device
-        )
+        mine = range(*split_evenly(order.micro_batches, mesh.size)[mesh.rank])
+        self._feed = Feed(source, order, mine, workers, mesh.device)
         self._checkpoints = Checkpoints(mesh, model, recipe, fingerprints[0], self._warn)
         self._gradients: tuple[list[tuple[str, str]], Gradients] | None = None
         self._steps_done = 0
@@ -92,11 +102,12 @@ class Stepper:
         """How many processes share the work."""
         return self._mesh.size
 
-    def backward(self, function: Callable[[Any], tuple[Any, ...]], step: int) -> float:
+    def backward(self, function: Callable[[Any], tuple[Any, ...]], step: int) -> Any:
         """Replace each `.grad` with the gradient of the mean loss of `step`'s batch, and return that loss.
 
         `function(micro_batch)` returns `(loss summed over targets, count of targets)`; without autograd it
         adds a third item, the gradients of that sum by parameter name. Steps count from 0.
+        If the sum is a dict of sums, its "loss" is trained on, and the result is a dict of means.
 
         If anything is not finite, every `.grad` is None, so that optimizers skip the step, and the result NaN.
         """
@@ -113,19 +124,26 @@ class Stepper:
             noise.seed(mesh.device, seed, "noise", step, index)
             return function(batch)
 
+        scalers = [self._scaler, *variables_of(function).values()]
+        scaled = any(isinstance(each, torch.amp.GradScaler) and each.is_enabled() for each in scalers)
+        for each in scalers if scaled else ():
+            if isinstance(each, torch.amp.GradScaler):
+                each.scale(torch.zeros((), device=mesh.device))  # starts it on ranks that have no micro-batch
+
         # Parameters may have been frozen, thawed or resized since the last step.
         shapes = {name: f"trained as {p.dtype}{list(p.shape)}" for name, p in trainable(self._model).items()}
         with self._meeting("backward", {"step": step, **shapes}):
             if self._gradients is None or self._gradients[0] != [*shapes.items()]:
                 self._gradients = None  # free the old buffers first
-                self._gradients = [*shapes.items()], Gradients(mesh, self._model, self._source)
-            loss = self._gradients[1].compute(run)
+                self._gradients = [*shapes.items()], Gradients(mesh, self._model, self._order.micro_batches)
+            with self._isolated(function):
+                loss, metrics = self._gradients[1].compute(run, self._order.rows(step), scaled)
         self._steps_done = step + 1
         # Each rank's generators stand where its own last micro-batch left them.
         noise.seed(mesh.device, seed, "loop", step + 1)
-        if math.isnan(loss):
+        if math.isnan(loss) and not scaled:
             self._warn(f"step {step} has a loss or a gradient that is not finite, so it gives no gradients")
-        return loss
+        return metrics | {"loss": loss} if metrics else loss
 
     def evaluate(self, function: Callable[[Any], tuple[Any, ...]], data: Any) -> Any:
         """The mean over all of `data`, in eval mode and without gradients.
@@ -133,8 +151,8 @@ class Stepper:
         `function` is as for `backward`. If it returns a dict of sums, the result is a dict of means.
         """
         _require_function(function)
-        with self._meeting("evaluate", {"len(data)": length_of(data)}):
-            return evaluate(self._mesh, self._model, function, data, self._source)
+        with self._meeting("evaluate", {"len(data)": length_of(data)}), self._isolated(function):
+            return evaluate(self._mesh, self._model, function, data, self._source, self._order.micro_batch)
 
     def save(self, folder: str | os.PathLike[str], *objects: Any, keep: int = 2) -> None:
         """Save the model and `objects`, such as an optimizer and a scheduler, once a step is complete.
@@ -155,6 +173,11 @@ class Stepper:
         self._steps_done = self._steps_done if step is None else step
         return self._steps_done
 
+    @contextlib.contextmanager
+    def _isolated(self, function: Callable[[Any], Any]) -> Iterator[None]:
+        with no_collectives(self._mesh), self._outside.watching(function, self._warn):
+            yield
+
     def _meeting(self, method: str, facts: dict[str, Any]) -> Any:
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
@@ -165,9 +188,9 @@ class Stepper:
         gpu = str(torch.cuda.get_device_properties(mesh.device).uuid) if mesh.device.type == "cuda" else None
         gpus, platforms = zip(*mesh.world.gather_json((gpu, hardware.describe(mesh.device))), strict=True)
         if gpu and len(set(gpus)) < mesh.size:
-            raise UsageError(
-                "two ranks have their model on the same GPU. Start no more ranks than there are GPUs, and under "
-                "torchrun move the model to the GPU that LOCAL_RANK names"
+            self._warn(
+                "two ranks have their model on the same GPU, which gives the same bits but no speed. "
+                "Under torchrun, move the model to the GPU that LOCAL_RANK names"
             )
         for rank in range(1, mesh.size):
             if platforms[rank] != platforms[0]:
@@ -180,18 +203,11 @@ class Stepper:
                     f"ranks 0 and {rank} have different data. Give every rank the whole dataset, and seed whatever "
                     "splits or generates it"
                 )
-        if mesh.size > self._source.count:
+        if mesh.size > self._order.micro_batches:
             self._warn(
-                f"a step has {self._source.count} micro-batches for {mesh.size} ranks, so some ranks are idle. "
+                f"a step has {self._order.micro_batches} micro-batches for {mesh.size} ranks, so some ranks are idle. "
                 "Use fewer ranks, or a smaller micro_batch"
             )
-
-    def _warn(self, message: str) -> None:
-        if self.rank == 0:
-            level, frame = 1, sys._getframe()
-            while frame.f_back and frame.f_globals.get("__name__", "").startswith("samestep."):
-                level, frame = level + 1, frame.f_back
-            warnings.warn(message, RuntimeWarning, stacklevel=level)  # at the user's own line
 
 
 def _require_function(function: Any) -> None:

@@ -1,0 +1,100 @@
+"""What a folder of `Stepper` checkpoints has beside them: its lock, and the frozen weights that they share."""
+
+import contextlib
+import fcntl
+import os
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from samestep import files
+from samestep.checkpoint.manifest import Damaged, complete, read_manifest
+from samestep.errors import RunError, UsageError
+from samestep.stepper.tensors import bytes_of, digest
+
+# A second Stepper in one process, as in a notebook, shares the first one's lock.
+_locks: weakref.WeakValueDictionary[tuple[int, int], "Lock"] = weakref.WeakValueDictionary()
+
+
+class Lock:
+    """Keeps other jobs from saving in a folder, until this object or its process ends."""
+
+    def __init__(self, folder: Path) -> None:
+        descriptor = os.open(folder, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(
+                f"another job is saving in {folder}. Stop it, or save in another folder"
+            ) from None
+        except OSError:
+            pass  # a file system without locks: `save` still notices checkpoints that are not its own
+
+
+def lock(folder: Path) -> Lock:
+    folder.mkdir(parents=True, exist_ok=True)
+    status = folder.stat()
+    key = status.st_dev, status.st_ino
+    held = _locks[key] = _locks.get(key) or Lock(folder)
+    return held
+
+
+class FrozenWeights:
+    """`frozen/SHA256.safetensors`: the bytes of each frozen tensor, stored once for all checkpoints."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._intact: set[str] = set()
+
+    def _path(self, sha256: str) -> Path:
+        return self.folder / "frozen" / f"{Path(sha256).name}.safetensors"
+
+    def write(self, tensors: Mapping[str, Tensor]) -> None:
+        """Store those of `tensors`, which are keyed by hash, that are not there yet or are damaged."""
+        for sha256, tensor in tensors.items():
+            path = self._path(sha256)
+            if not (path.exists() and (sha256 in self._intact or self._bytes(sha256) is not None)):
+                path.parent.mkdir(exist_ok=True)
+                try:
+                    with files.replacing(path) as draft:
+                        save_file({"bytes": bytes_of(tensor).cpu()}, draft)
+                except (OSError, SafetensorError) as error:
+                    raise RunError(
+                        f"could not write {path}: {error}. Older checkpoints are intact"
+                    ) from error
+            self._intact.add(sha256)
+
+    def _bytes(self, sha256: str) -> Tensor | None:
+        with contextlib.suppress(OSError, SafetensorError, KeyError):
+            stored = load_file(self._path(sha256))["bytes"]
+            if digest([stored]) == sha256:
+                return stored
+        return None
+
+    def read(self, name: str, sha256: str, current: Tensor) -> Tensor:
+        """The saved value of a tensor that is `current` now. The file is not needed if they are equal."""
+        if digest([current]) == sha256:
+            return current.detach()
+        if (stored := self._bytes(sha256)) is None:
+            raise RunError(
+                f"the frozen weight {name} is not what the checkpoint had, and {self._path(sha256)} is missing or "
+                "damaged. Restore that file, or build the model with the frozen weights of the saved run"
+            )
+        return stored.view(current.dtype).view(current.shape)
+
+    def remove_unused(self) -> None:
+        stored = [*(self.folder / "frozen").glob("*")]
+        try:
+            manifests = [read_manifest(path) for path in complete(self.folder)] if stored else []
+        except Damaged:
+            return  # it may be repaired, and need them
+        used = {
+            self._path(sha256) for each in manifests for sha256 in each["library"].get("frozen", {}).values()
+        }
+        for path in {*stored} - used:
+            path.unlink()
