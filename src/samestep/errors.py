@@ -18,6 +18,10 @@ class UsageError(SamestepError, ValueError):
     exit_status = 2
 
 
+class NewerFormat(UsageError):
+    """A later samestep wrote this file, so it must not be taken for a damaged one."""
+
+
 class RunError(SamestepError, RuntimeError):
     """Work that had started could not go on."""
 

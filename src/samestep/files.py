@@ -2,7 +2,9 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,6 +29,24 @@ def replacing(path: Path) -> Iterator[Path]:
         sync(path.parent)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def remove_drafts(path: Path) -> None:
+    """Remove what a killed `replacing(path)` left. Only for the holder of the lock on `path`."""
+    for draft in path.parent.glob(".*.partial"):
+        if re.fullmatch(rf"\.{re.escape(path.name)}\.[0-9a-f]{{8}}\.partial", draft.name):
+            draft.unlink(missing_ok=True)
+
+
+def free_name(path: Path) -> Path:
+    """`path`, or if that is taken, the first of path.2, path.3, ... that is not."""
+    others = (path.with_name(f"{path.name}.{number}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], others) if not os.path.lexists(each))
+
+
+def set_aside(path: Path) -> Path:
+    """Rename a damaged file or folder, since someone may yet want it. Returns its new path."""
+    return path.rename(free_name(path.with_name(f"{path.name}.damaged")))
 
 
 def write_text(path: Path, text: str) -> None:

@@ -187,10 +187,11 @@ def test_a_kill_in_the_middle_of_a_save(tmp_path, recipe, straight):
         plain = store.write_tensors
 
         def write_tensors(tensors, path):
-            plain(tensors, path)
+            sha256 = plain(tensors, path)
             if "12" in path.parent.name and path.name == "rank1-1.safetensors":
                 os.truncate(path, 50)
                 os.killpg(0, signal.SIGKILL)
+            return sha256
 
         store.write_tensors = write_tensors
 
@@ -210,7 +211,7 @@ def test_a_disk_that_is_full_for_one_rank(tmp_path, recipe, straight):
         def write_tensors(tensors, path):
             if "12" in path.parent.name and path.name.startswith("rank1"):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            plain(tensors, path)
+            return plain(tensors, path)
 
         store.write_tensors = write_tensors
 

@@ -1,15 +1,17 @@
 """A checkpoint's manifest: reading it, and checking that the files are whole and cover every tensor."""
 
+import functools
 import hashlib
 import json
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from samestep import files
-from samestep.errors import RunError, UsageError
+from samestep.checkpoint.tensor_file import TensorFile
+from samestep.errors import NewerFormat, RunError
 from samestep.mesh.shard import Shard
 
 FORMAT = 1
@@ -37,6 +39,7 @@ def seal(contents: dict[str, Any]) -> dict[str, Any]:
 class Manifest:
     path: Path  # the checkpoint's folder
     contents: dict[str, Any]
+    _opened: dict[str, TensorFile] = field(default_factory=dict, compare=False, repr=False)
 
     def __getitem__(self, key: str) -> Any:
         return self.contents[key]
@@ -47,11 +50,20 @@ class Manifest:
 
     def index(self) -> dict[tuple[str, str, int], list[tuple[int, int, str, str]]]:
         """(kind, tensor, slice) -> its runs as (start, stop, file, key)."""
+        return self._index
+
+    @functools.cached_property
+    def _index(self) -> dict[tuple[str, str, int], list[tuple[int, int, str, str]]]:
         runs = defaultdict(list)
         for name, entry in self["files"].items():
             for key, shard in entry.get("shards", {}).items():
                 runs[entry["kind"], shard["name"], shard["slice"]].append((*shard["run"], name, key))
-        return runs
+        return dict(runs)
+
+    def tensor_file(self, name: str) -> TensorFile:
+        if name not in self._opened:
+            self._opened[name] = TensorFile(self.path / name)
+        return self._opened[name]
 
     def check_coverage(self) -> None:
         """Every tensor's weights, and any other kind of it that is stored at all, must be there exactly once."""
@@ -63,7 +75,7 @@ class Manifest:
             for whole in tensor.all_slices():
                 edges = [
                     0,
-                    *(edge for run in sorted(runs[kind, name, whole.slice]) for edge in run[:2]),
+                    *(edge for run in sorted(runs.get((kind, name, whole.slice), ())) for edge in run[:2]),
                     whole.numel,
                 ]
                 if edges[::2] != edges[1::2]:
@@ -72,12 +84,15 @@ class Manifest:
     def check_files(self, index: int = 0, among: int = 1) -> None:
         """Hash this reader's share of the files."""
         for name in sorted(self["files"])[index::among]:
-            try:
-                intact = files.sha256_of(self.path / name) == self["files"][name]["sha256"]
-            except OSError as error:
-                raise Damaged(f"{name}: {error.strerror}") from error
-            if not intact:
-                raise Damaged(f"{name} does not match its hash")
+            self.check_file(name)
+
+    def check_file(self, name: str) -> None:
+        try:
+            intact = files.sha256_of(self.path / name) == self["files"].get(name, {}).get("sha256")
+        except OSError as error:
+            raise Damaged(f"{name}: {error.strerror}") from error
+        if not intact:
+            raise Damaged(f"{name} does not match its hash")
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -86,7 +101,7 @@ def read_manifest(path: Path) -> Manifest:
         if contents != seal(contents):
             raise Damaged(f"{MANIFEST} does not match its hash")
         if contents["format"] > FORMAT:
-            raise UsageError(
+            raise NewerFormat(
                 f"{path} has checkpoint format {contents['format']}, and this samestep reads up to {FORMAT}. "
                 "Upgrade samestep"
             )
@@ -95,7 +110,7 @@ def read_manifest(path: Path) -> Manifest:
         manifest = Manifest(path, contents)
         manifest.check_coverage()
         return manifest
-    except UsageError:
+    except NewerFormat:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Damaged(f"{MANIFEST} cannot be read: {error}") from error

@@ -1,6 +1,8 @@
 """Checkpoints: one folder a step, of safetensors files and a JSON manifest. docs/formats.md has the format."""
 
 import contextlib
+import hashlib
+import itertools
 import json
 import shutil
 from collections.abc import Callable, Mapping, Sequence
@@ -8,17 +10,28 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
 from torch import Tensor
 
 from samestep import files
 from samestep.checkpoint.manifest import FORMAT, MANIFEST, Damaged, Manifest, complete, read_manifest, seal
-from samestep.checkpoint.model_file import write_tensors
+from samestep.checkpoint.tensor_file import bytes_of, header_for
 from samestep.errors import RunError
 from samestep.mesh.axis import Axis
 from samestep.mesh.shard import Shard
 
 State = Mapping[str, Sequence[tuple[Shard, Tensor]]]  # kind of tensor -> flat shards
+
+
+def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> str:
+    """Write and sync one file, and return its hash."""
+    digest = hashlib.sha256()
+    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))  # keeps each aligned
+    with path.open("wb") as file:
+        for data in itertools.chain([memoryview(header_for(ordered))], map(bytes_of, ordered.values())):
+            digest.update(data)
+            file.write(data)
+    files.sync(path)
+    return digest.hexdigest()
 
 
 def _write(folder: Path, rank: int, state: State) -> dict[str, Any]:
@@ -31,11 +44,9 @@ def _write(folder: Path, rank: int, state: State) -> dict[str, Any]:
         listed, tensors = {}, {}
         for shard, values in shards:
             key = f"{shard.name}/{shard.slice}/{shard.span[0]}"
-            tensors[key] = values.detach().cpu()
+            tensors[key] = values
             listed[key] = {"name": shard.name, "slice": shard.slice, "run": shard.span}
-        write_tensors(tensors, path)
-        files.sync(path)
-        entries[path.name] = {"sha256": files.sha256_of(path), "kind": kind, "shards": listed}
+        entries[path.name] = {"sha256": write_tensors(tensors, path), "kind": kind, "shards": listed}
     return entries
 
 
@@ -156,41 +167,26 @@ def newest_intact(folder: Path, world: Axis, warn: Callable[[str], None]) -> Man
             continue
         if position:
             warn(f"using {name}, the newest intact checkpoint")
-            world.on_first(lambda damaged=names[:position]: _set_aside(folder, damaged))  # type: ignore[misc]
+            for damaged in names[:position]:
+                world.on_first(lambda path=folder / damaged: files.set_aside(path).name)  # type: ignore[misc]
         return read_manifest(folder / name)
     if names:
-        raise RunError(
-            f"no checkpoint in {folder} is intact. Restore one, or move that folder away to start again"
-        )
+        raise RunError(f"no checkpoint in {folder} is intact. Restore one, or start again in another folder")
     return None
-
-
-def _set_aside(folder: Path, names: list[str]) -> None:
-    for name in names:
-        shutil.rmtree(folder / f"{name}.damaged", ignore_errors=True)
-        (folder / name).rename(folder / f"{name}.damaged")
 
 
 def load(manifest: Manifest, state: State) -> None:
     """Fill these shards, reading only the runs of the files that overlap them."""
-    stored = manifest.index()
-    with contextlib.ExitStack() as stack:
-        opened: dict[str, Any] = {}
-        for kind, shards in state.items():
-            for shard, values in shards:
-                if manifest.tensor(shard.name) != Shard(
-                    shard.name, shard.full_shape, shard.dim, shard.slices
-                ):
-                    raise RunError(f"{manifest.path} has no tensor {shard.name} of shape {shard.full_shape}")
-                (start, stop), filled = shard.span, 0
-                for first, last, name, key in stored[kind, shard.name, shard.slice]:
-                    low, high = max(start, first), min(stop, last)
-                    if low < high:
-                        if name not in opened:
-                            opened[name] = stack.enter_context(safe_open(manifest.path / name, "pt"))
-                        values[low - start : high - start] = opened[name].get_slice(key)[
-                            low - first : high - first
-                        ]
-                        filled += high - low
-                if filled != shard.numel:
-                    raise RunError(f"{manifest.path} lacks part of the {kind} of {shard.name}")
+    for kind, shards in state.items():
+        for shard, values in shards:
+            if manifest.tensor(shard.name) != Shard(shard.name, shard.full_shape, shard.dim, shard.slices):
+                raise RunError(f"{manifest.path} has no tensor {shard.name} of shape {shard.full_shape}")
+            (start, stop), filled = shard.span, 0
+            for first, last, name, key in manifest.index().get((kind, shard.name, shard.slice), ()):
+                low, high = max(start, first), min(stop, last)
+                if low < high:
+                    run = manifest.tensor_file(name).run(key, low - first, high - first)
+                    values[low - start : high - start] = run
+                    filled += high - low
+            if filled != shard.numel:
+                raise RunError(f"{manifest.path} lacks part of the {kind} of {shard.name}")

@@ -36,10 +36,9 @@ def main(argv: Sequence[str]) -> int:
         from samestep.run.spec import Request, resolve_run
 
     place = current_job()
-    resume = options.resume or bool(place and place.restarts)
-    request = Request(
-        flags, base, options.out or run_folder.default_folder(resume), resume, options.stop_after
-    )
+    begun = run_folder.begun_by(place.launcher, options.out) if place and place.restarts else None
+    out = begun or options.out or run_folder.default_folder(options.resume)
+    request = Request(flags, base, out, options.resume or bool(begun), options.stop_after)
     first = place is None or place.rank == 0
     spec = resolve_run(request, console.note, console.warn) if first else resolve_run(request)
     listener = Listeners([display.Progress(), *sinks_for(spec.config.output, console.warn)])

@@ -6,14 +6,16 @@ import tomllib
 import types
 import typing
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
 import tomli_w
 
 from samestep.config.flags import SECTIONS, Settings, TrainConfig
+from samestep.config.record import Phase
 from samestep.data.decode import read_text
-from samestep.errors import UsageError, flag
+from samestep.errors import NewerFormat, UsageError, flag
 
 FORMAT = 1
 ALIASES = {"lr": "max_lr"}
@@ -61,7 +63,27 @@ def read_config(path: Path) -> Settings:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from error
     if (found := document.pop("format", FORMAT)) != FORMAT:
-        raise UsageError(f"{path} has format {found!r}, and this samestep reads {FORMAT}; upgrade samestep")
+        raise NewerFormat(f"{path} has format {found!r}, and this samestep reads {FORMAT}; upgrade samestep")
+    record = _record(document.pop("record", {}), path)
+    return _settings(document, path) | record
+
+
+def _record(table: Any, path: Path) -> Settings:
+    try:
+        record = {"init_sha256": _converted(table["init_sha256"], str)} if "init_sha256" in table else {}
+        ends = [_converted(phase["until"], int) for phase in table.get("earlier", ())]
+        if table.keys() - {"earlier", "init_sha256"} or ends != sorted(set(ends)):
+            raise KeyError
+    except (TypeError, KeyError, AttributeError) as error:
+        raise UsageError(f"{path}: [record] is not as a run wrote it; restore it, or remove it") from error
+    phases: list[Phase] = [
+        {"until": until, **_settings({key: phase[key] for key in phase if key != "until"}, path)}
+        for until, phase in zip(ends, table.get("earlier", ()), strict=True)
+    ]
+    return record | ({"earlier": tuple(phases)} if phases else {})
+
+
+def _settings(document: Mapping[str, Any], path: Path) -> Settings:
     settings: Settings = {}
     for key, value in _entries(document, path):
         name = key.replace("-", "_")
@@ -87,5 +109,6 @@ def config_text(config: TrainConfig, unused: frozenset[str]) -> str:
         section: {k: v for k, v in config.settings(section).items() if v is not None and k not in unused}
         for section in SECTIONS
     }
+    sections["record"] = {name: value for name, value in asdict(config.record).items() if value}
     text = tomli_w.dumps({"format": FORMAT, **{section: keys for section, keys in sections.items() if keys}})
     return text.encode("utf-8", "replace").decode()  # a file's name need not be text

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from samestep.config.record import Record, phase_at
 from samestep.data.config import DataConfig
 from samestep.eqprop.config import EqpropConfig
 from samestep.errors import require
@@ -123,6 +124,7 @@ class TrainConfig:
     layout: LayoutConfig = field(default_factory=LayoutConfig)
     output: OutputConfig = field(default_factory=OutputConfig)
     eqprop: EqpropConfig = field(default_factory=EqpropConfig)
+    record: Record = field(default_factory=Record)  # no flags: only a config.toml has these
 
     @staticmethod
     def of(settings: Mapping[str, Any]) -> "TrainConfig":
@@ -130,7 +132,13 @@ class TrainConfig:
             section: cls(**{name: settings[name] for name in names_in(section) if name in settings})
             for section, cls in SECTIONS.items()
         }
-        return TrainConfig(**sections)
+        record = {each.name: settings[each.name] for each in fields(Record) if each.name in settings}
+        return TrainConfig(**sections, record=Record(**record))
+
+    def at(self, step: int) -> "TrainConfig":
+        """The config under which this step is taken, which differs if the run was changed after it."""
+        phase = phase_at(self.record.earlier, step)
+        return TrainConfig.of(self.settings() | phase) if phase else self
 
     def settings(self, *sections: str) -> Settings:
         """The flags of these sections, or of all."""
@@ -141,7 +149,7 @@ class TrainConfig:
         }
 
 
-SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(TrainConfig)}
+SECTIONS: dict[str, Any] = {each.name: each.type for each in fields(TrainConfig) if each.type is not Record}
 
 
 def names_in(section: str) -> list[str]:

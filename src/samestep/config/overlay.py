@@ -3,6 +3,7 @@
 import math
 
 from samestep.config.flags import Settings
+from samestep.config.record import record_change
 
 
 def overlay(lower: Settings, upper: Settings) -> Settings:
@@ -19,4 +20,8 @@ def overlay(lower: Settings, upper: Settings) -> Settings:
         stale |= {"accum_steps"}
     if "max_lr" in changed and math.isclose(lower.get("min_lr", -1) * 10, lower.get("max_lr", 0)):
         stale |= {"min_lr"}
+    if "init" in changed:
+        stale |= {"init_sha256"}
+    if "earlier" in lower:  # a new value holds from the first step
+        lower = lower | {"earlier": record_change(lower["earlier"], lower, upper, 0)}
     return {name: value for name, value in lower.items() if name not in stale} | upper

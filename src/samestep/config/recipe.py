@@ -9,14 +9,20 @@ from samestep.config.resolve import unused_by
 from samestep.errors import UsageError, flag
 from samestep.report.metrics import FINGERPRINTS
 
+FROM_SEED = "seed"  # the `init` of a run that has no --init
+
 
 def recipe_of(config: TrainConfig) -> Settings:
-    """Of a resolved config, as JSON values. A plan adds the fingerprints of the corpus and the tokenizer."""
+    """Of a resolved config, as JSON values. A RunSpec adds the fingerprints of the corpus and the tokenizer."""
     recipe = config.settings("model", "step", "update", "eqprop")
     recipe |= {name: getattr(config.kernels, name) for name in ("bf16", "flash", "compile")}
     recipe |= {"batch": config.step.sequences, "val_tokens": config.data.val_tokens}
-    # Where the first weights were stored is no more a part of it than where the corpus is.
-    left_out = unused_by(config.step.rule) | {"accum_steps", "init"}
+    recipe["earlier"] = config.record.earlier
+    # The first weights count by their fingerprint, as the corpus does, wherever they were stored.
+    recipe["init"] = config.record.init_sha256 if config.model.init else FROM_SEED
+    left_out = unused_by(config.step.rule) | {"accum_steps"}
+    if not recipe["init"]:  # a run that began before fingerprints were kept
+        left_out |= {"init"}
     return json.loads(json.dumps({name: value for name, value in recipe.items() if name not in left_out}))
 
 
@@ -32,9 +38,8 @@ def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str
 
 
 def check_continuation(before: Mapping[str, Any], after: Mapping[str, Any], where: object) -> None:
-    """Only `steps` may change, and only upwards."""
-    if after["steps"] > before["steps"]:
-        after = {**after, "steps": before["steps"]}
+    """Only `steps` may change, and only upwards. `earlier` is where that is recorded."""
+    after = {**after, "steps": min(before["steps"], after["steps"]), "earlier": before.get("earlier")}
     if changes := differences(before, after):
         raise UsageError(
             f"cannot resume {where} with another recipe: {'; '.join(changes)}. "

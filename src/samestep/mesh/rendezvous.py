@@ -1,6 +1,7 @@
 """How ranks find each other, under our launcher and under torchrun."""
 
 import os
+import socket
 import sys
 import time
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from samestep.mesh.watch import RankLost, name_ranks
+from samestep.seeds import seed_of
 
 STORE_VARIABLE = "SAMESTEP_STORE"
 # Ranks arrive far apart when one of them has to tokenize first, whatever a step's timeout is.
@@ -24,6 +26,7 @@ class Job:
     local_rank: int
     local_size: int
     restarts: int
+    launcher: str = ""  # names the torchrun agent, which outlives the restarts of its ranks
 
 
 def current_job() -> Job | None:
@@ -36,7 +39,15 @@ def current_job() -> Job | None:
         local_rank=int(os.environ.get("LOCAL_RANK", 0)),
         local_size=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
         restarts=int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)),
+        launcher=_launcher(),
     )
+
+
+def _launcher() -> str:
+    # The run id is "none" unless the user gives one, but each agent makes a folder of its own for its logs.
+    logs = os.environ.get("TORCHELASTIC_ERROR_FILE", "").rpartition("/attempt_")[0]
+    marks = socket.gethostname(), os.environ.get("TORCHELASTIC_RUN_ID"), logs
+    return f"{seed_of(repr(marks)):x}"
 
 
 def open_store(job: Job, timeout: float) -> dist.Store:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep import files
-from samestep.checkpoint.model_file import weights_sha256, write_tensors
+from samestep.checkpoint.model_file import write_weights
 from samestep.data.tokenizer import Tokenizer
 from samestep.errors import RunError, UsageError
 from samestep.models.config import TransformerConfig
@@ -33,15 +33,18 @@ def export(saved: SavedModel, folder: Path) -> tuple[str, str]:
         "generation_config.json": _dump(special),
         CONFIG: _dump(config),  # last: without it, no tool takes a half-written folder for a model
     }
-    tensors = saved.build().state_dict()
     new = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot make the folder {folder}: {error.strerror}; name another") from error
     try:
-        with files.replacing(folder / WEIGHTS) as draft:
-            write_tensors(tensors, draft, {"format": "pt"})
+        sha256 = write_weights(
+            folder / WEIGHTS,
+            saved.shapes,
+            saved.tensors(),
+            lambda sha256: {"format": "pt", "weights_sha256": sha256},
+        )
         for name, text in texts.items():
             files.write_text(folder / name, text)
     except BaseException as error:
@@ -54,7 +57,7 @@ def export(saved: SavedModel, folder: Path) -> tuple[str, str]:
                 f"could not write {folder}: {error}. Check that it is writable and has space"
             ) from error
         raise
-    return config["architectures"][0], weights_sha256(sorted(tensors.items()))
+    return config["architectures"][0], sha256
 
 
 def _dump(contents: dict[str, Any]) -> str:

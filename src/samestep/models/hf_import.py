@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from samestep.checkpoint.model_file import check_weights
+from samestep.checkpoint.tensor_file import TensorFile
 from samestep.data import hub
 from samestep.data.decode import read_text
 from samestep.data.tokenizer import Tokenizer, load
@@ -34,7 +35,7 @@ class HuggingFaceModel(SavedModel):
     def __init__(self, folder: Path, name: str) -> None:
         self.path, self.name = folder, name
         self.config = from_config_json(_read_object(folder / CONFIG), name)
-        self._places: dict[str, tuple[Path, str]] = {}  # our name -> its file and key
+        self._places: dict[str, tuple[TensorFile, str]] = {}  # our name -> its file and key
         self._shapes: dict[str, tuple[int, ...]] = {}
         for file in _weight_files(folder, name):
             self._list(folder / file)
@@ -51,26 +52,26 @@ class HuggingFaceModel(SavedModel):
         return load(str(file)) if file.is_file() else None
 
     def tensor(self, name: str) -> Tensor:
-        path, key = self._places[name]
-        with safe_open(path, "pt") as file:
-            return file.get_tensor(key).to(torch.float32, copy=True)
+        file, key = self._places[name]
+        return file.tensor(key).float()
 
     def _list(self, path: Path) -> None:
         try:
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118
-                    if key.endswith("rotary_emb.inv_freq"):  # old files store what rope_theta implies
-                        continue
-                    stored = file.get_slice(key)
-                    if stored.get_dtype() not in FLOATS:
-                        raise UsageError(
-                            f"{self.name} stores {key} as {stored.get_dtype()}; choose a model that is not quantized"
-                        )
-                    self._places[key], self._shapes[key] = (path, key), tuple(stored.get_shape())
-        except (OSError, SafetensorError) as error:
+            file = TensorFile(path)
+        except OSError as error:
             raise UsageError(
                 f"{path} cannot be read ({error}). Download it again; a git clone needs `git lfs pull`"
             ) from error
+        for key, shape in file.shapes.items():
+            if key.endswith("rotary_emb.inv_freq"):  # old files store what rope_theta implies
+                continue
+            if file.dtype(key) not in FLOATS:
+                raise UsageError(
+                    f"{self.name} stores {key} as {file.dtype(key)}; choose a model that is not quantized"
+                )
+            self._places[key], self._shapes[key] = (file, key), shape
+        if "weights_sha256" in file.metadata:  # `samestep export` wrote it
+            check_weights(file, file.metadata["weights_sha256"])
 
     def _settle_head(self) -> None:
         """Tied weights may be stored under either name, or both. If both differ, they are not tied."""

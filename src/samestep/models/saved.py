@@ -2,19 +2,18 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from samestep.checkpoint import store
 from samestep.checkpoint.manifest import CHECKPOINTS, MANIFEST, Damaged, Manifest, complete, read_manifest
-from samestep.checkpoint.model_file import model_path, read_header
+from samestep.checkpoint.model_file import model_path, read_model, weights_sha256
 from samestep.data.tokenizer import Tokenizer
 from samestep.eqprop.model import EquilibriumConfig, EquilibriumTransformer
 from samestep.errors import UsageError
@@ -62,7 +61,8 @@ class SavedModel(ABC):
     @property
     def origin(self) -> str:
         """Which weights these are, for the user."""
-        return self.name if self.step is None else f"step {self.step}, in {self.path}"
+        of = f" of {self.recipe['steps']}" if "steps" in self.recipe else ""
+        return self.name if self.step is None else f"step {self.step}{of}, in {self.path}"
 
     @property
     def usual_seq(self) -> int:
@@ -77,10 +77,27 @@ class SavedModel(ABC):
     def tensor(self, name: str) -> Tensor:
         """A whole fp32 parameter."""
 
+    def skeleton(self) -> LanguageModel:
+        """The model on the meta device, where it takes no memory."""
+        with torch.device("meta"):
+            return KINDS[kind_of(self.config)][1](self.config)
+
+    @functools.cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(parameter.shape) for name, parameter in self.skeleton().named_parameters()}
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """In name order, one at a time."""
+        return ((name, self.tensor(name)) for name in sorted(self.shapes))
+
+    @functools.cached_property
+    def sha256(self) -> str:
+        """The `weights_sha256` of these weights, which is the same however they are stored."""
+        return weights_sha256(self.tensors())
+
     def build(self) -> LanguageModel:
         """The whole model on the CPU in fp32, ready to evaluate."""
-        with torch.device("meta"):
-            model: LanguageModel = KINDS[kind_of(self.config)][1](self.config)
+        model = self.skeleton()
         model.load_state_dict({name: self.tensor(name) for name, _ in model.named_parameters()}, assign=True)
         return model.eval()
 
@@ -88,17 +105,18 @@ class SavedModel(ABC):
 class ModelFile(SavedModel):
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.facts, self._tokenizer = read_header(path)
+        self.facts, self._tokenizer, self._file = read_model(path)
         self.config, self.step = _config(self.facts["model"], path), self.facts.get("step")
-        self.recipe = self.facts.get("recipe") or {}
+        self.recipe, self.sha256 = self.facts.get("recipe") or {}, self.facts["weights_sha256"]
+        if self._file.shapes != self.shapes:
+            raise UsageError(f"{path} is damaged: its tensors are not those of the model that it describes")
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.from_json(self._tokenizer)
 
     def tensor(self, name: str) -> Tensor:
-        with safe_open(self.path, "pt") as file:
-            return file.get_tensor(name).clone()
+        return self._file.tensor(name)
 
 
 class CheckpointModel(SavedModel):
@@ -147,6 +165,8 @@ def open_model(path: Path, warn: Callable[[str], None] = lambda text: None) -> S
     if found:
         if damage:
             warn(damage)
+        if (path / CHECKPOINTS).is_dir() and (found.step or 0) < found.recipe.get("steps", 0):
+            warn(f"the run in {path} is unfinished; continue it with: samestep train --out {path} --resume")
         return found
     if damage:
         raise UsageError(damage)

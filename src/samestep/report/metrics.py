@@ -3,17 +3,17 @@
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from samestep import files
-from samestep.errors import RunError, UsageError
+from samestep.errors import NewerFormat, RunError, UsageError
 
 FORMAT = 1
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
-FINGERPRINTS = ("corpus", "tokenizer")  # the fields of a recipe that are hashes, not flags
+FINGERPRINTS = ("corpus", "tokenizer", "init")  # the fields of a recipe that are hashes, not flags
 
 
 def finite(value: Any) -> Any:
@@ -33,27 +33,32 @@ def _checked(record: Any, where: str) -> dict[str, Any]:
     if not isinstance(record, dict) or not isinstance(record.get("step"), int):
         raise ValueError("it has no step")
     if record.get("format", FORMAT) != FORMAT:
-        raise UsageError(f"{where} has format {record['format']}; upgrade samestep to read it")
+        raise NewerFormat(f"{where} has format {record['format']}; upgrade samestep to read it")
     return record
 
 
-def read_metrics(run: Path) -> list[dict[str, Any]]:
-    """One row a step. A last line that a crash cut short is left out."""
+def read_metrics(run: Path, warn: Callable[[str], None] = lambda text: None) -> list[dict[str, Any]]:
+    """One row a step. Spoiled lines are skipped with a warning, and a last one that a crash cut short without."""
     path = run / METRICS
     try:
         lines = path.read_bytes().splitlines(keepends=True)
     except OSError as error:
         raise UsageError(f"{run} is not a run folder: {METRICS}: {error.strerror}") from error
-    rows = []
+    rows, spoiled = [], []
     for number, line in enumerate(lines, 1):
         try:
             if line.strip():
                 rows.append(_checked(json.loads(line), str(path)))
         except UsageError:
             raise
-        except (ValueError, RecursionError) as error:
+        except (ValueError, RecursionError):
             if line.endswith(b"\n"):
-                raise UsageError(f"{path}, line {number}, is not a row of metrics: {error}") from error
+                spoiled.append(number)
+    if spoiled:
+        more = f", as are {len(spoiled) - 1} later lines" * (len(spoiled) > 1)
+        if not rows:
+            raise UsageError(f"{path}, line {spoiled[0]}, is not a row of metrics, and nor is any other")
+        warn(f"{path}, line {spoiled[0]}, is not a row of metrics, and is skipped{more}")
     return rows
 
 

@@ -1,26 +1,29 @@
 """What a run keeps: checkpoints, and the best model."""
 
-import contextlib
 import hashlib
 import math
+import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 
 from samestep import files
 from samestep.checkpoint import store
 from samestep.checkpoint.manifest import CHECKPOINTS
-from samestep.checkpoint.model_file import read_header, write_model
+from samestep.checkpoint.model_file import read_header, read_model, write_model
 from samestep.config.file import config_text
-from samestep.config.recipe import check_continuation
+from samestep.config.recipe import check_continuation, differences
+from samestep.config.record import record_change
 from samestep.config.resolve import unused_by
-from samestep.errors import RunError, UsageError
+from samestep.errors import NewerFormat, RunError, UsageError
 from samestep.mesh import hardware
 from samestep.mesh.watch import name_ranks
 from samestep.models.saved import describe
 from samestep.optim.schedule import learning_rate
 from samestep.run import run_folder
+from samestep.run.resume import read_run_config
 from samestep.run.trainer import Trainer
 from samestep.version import __version__
 
@@ -45,7 +48,7 @@ class Checkpointer:
         assert spec.out
         self.out = spec.out
         self.saver = store.Saver(self.out / CHECKPOINTS, self.world, spec.config.output.keep)
-        self.platform = hardware.describe(trainer.mesh.device)
+        self.platform: dict[str, Any] = hardware.describe(trainer.mesh.device)
         self.progress = Progress()
         self.saved_step = 0
         self._texts = {  # the config first: it is what marks the folder as a run's
@@ -75,15 +78,17 @@ class Checkpointer:
         self.world.on_first(self._write_texts)
 
     def _write_texts(self) -> None:
-        for leftover in [
-            *self.out.glob(".*.partial"),
-            *self.spec.best_path.parent.glob(f".{self.spec.best_path.name}.*"),
-        ]:
-            leftover.unlink()
+        for path in (*(self.out / name for name in run_folder.OURS), self.spec.best_path):
+            files.remove_drafts(path)
+        if os.path.lexists(config := self.out / run_folder.CONFIG):
+            try:
+                read_run_config(config)
+            except UsageError:
+                files.set_aside(config)
         for name, text in self._texts.items():
             files.write_text(self.out / name, text)
 
-    def _mention_changes(self, platform: dict[str, object], steps: int) -> None:
+    def _mention_changes(self, platform: dict[str, Any], steps: int) -> None:
         changes = [
             f"{key} was {platform.get(key)}, now {now}"
             for key, now in self.platform.items()
@@ -94,41 +99,67 @@ class Checkpointer:
                 f"the platform has changed ({'; '.join(changes)}), so the bits may part from a straight run's"
             )
         config, step = self.spec.config, self.trainer.steps_done
+        # The recipe's own record has the threads, since a replay can follow them.
+        now = {key: value for key, value in self.platform.items() if key != "threads"}
+        before = {key: platform.get(key, "unknown") for key in now}
+        if earlier := record_change(platform.get("earlier", ()), before, now, step):
+            self.platform["earlier"] = list(earlier)
         if config.step.steps != steps:
-            before, after = (
-                learning_rate(config.update, step, total) for total in (steps, config.step.steps)
-            )
+            old, new = (learning_rate(config.update, step, total) for total in (steps, config.step.steps))
             self.warn(
                 f"--steps rises from {steps} to {config.step.steps}: the {config.update.schedule} schedule is "
                 f"stretched over the new total and warm-up stays, so the learning rate at step {step} goes from "
-                f"{before:.3g} to {after:.3g}"
+                f"{old:.3g} to {new:.3g}"
             )
 
     def _adopt_best(self) -> None:
         """The best model may be newer than the checkpoint, and a worse one must not replace it."""
 
-        def stored() -> tuple[float, int] | None:
-            with contextlib.suppress(UsageError):
-                facts, _ = read_header(self.spec.best_path)
-                if (
-                    facts["recipe"] | {"steps": 0} == self.spec.recipe | {"steps": 0}
-                    and facts["val_loss"] is not None
-                ):
+        path = self.spec.best_path
+
+        def stored() -> tuple[float | None, int] | None:
+            if not os.path.lexists(path):
+                return None
+            ours = not self.spec.config.output.ckpt  # in the run folder, a file that does not read was ours
+            try:
+                facts, _ = read_header(path)
+                changeable = {"steps": 0, "earlier": []}
+                ours = not differences(
+                    facts.get("recipe", {"seed": None}) | changeable, self.spec.recipe | changeable
+                )
+                if ours:
+                    read_model(path)
                     return facts["val_loss"], facts["step"]
-            return None
+            except NewerFormat:
+                raise
+            except UsageError as error:
+                if ours:
+                    self.warn(f"{error}. It is now {files.set_aside(path).name}")
+                    return None
+            raise UsageError(f"{path} is not this run's model; move it away, or choose another --ckpt")
 
         self.progress.best_val_loss, self.progress.best_step = self.world.on_first(stored) or (None, None)
 
     def save_best(self, val_loss: float | None) -> None:
-        step, tensors = self.trainer.steps_done, dict(self.trainer.full_weights())
+        step, tensors = self.trainer.steps_done, self.trainer.full_weights()
+        shapes = {tensor.name: tensor.full_shape for tensor in self.trainer.partition.tensors}
         facts = {
             "model": describe(self.spec.model),
             "step": step,
             "val_loss": val_loss,
             "recipe": self.spec.recipe,
         }
-        tokenizer = self._texts[run_folder.TOKENIZER]
-        self.world.on_first(lambda: write_model(self.spec.best_path, tensors, facts, tokenizer))
+
+        def write() -> None:
+            try:
+                if self.world.index == 0:
+                    texts = {"tokenizer": self._texts[run_folder.TOKENIZER]}
+                    write_model(self.spec.best_path, shapes, tensors, facts, texts)
+            finally:
+                for _ in tensors:  # every rank sends its part of each, also when rank 0 has failed to write
+                    pass
+
+        self.world.together(write)
         self.progress.best_val_loss, self.progress.best_step = val_loss, step
 
     def save(self, background: bool) -> None:

@@ -1,9 +1,11 @@
-"""Running a plan: on ranks of our own, with restarts, or as one rank of torchrun's."""
+"""Starting a run: on ranks of our own, with restarts, or as one rank of torchrun's."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from samestep.errors import flag
 from samestep.mesh import hardware
 from samestep.mesh.launch import RankFailed, launch
 from samestep.mesh.mesh import Mesh, connect
@@ -36,7 +38,7 @@ def run(spec: RunSpec, listener: Listener) -> dict[str, Any] | None:
     signals: list[int] = []  # stop signals so far; forked ranks inherit both it and the handler
     with on_stop_signal(signals.append), contextlib.ExitStack() as stack:
         if job := current_job():
-            summary = _run_rank(spec, listener, signals, claims=True)
+            summary = _run_rank(spec, listener, signals, job.launcher)
             return summary if job.rank == 0 else None
         _claim(spec, stack)
         restarts = spec.config.layout.max_restarts
@@ -53,14 +55,18 @@ def run(spec: RunSpec, listener: Listener) -> dict[str, Any] | None:
         return launch(_run_rank, spec.ranks, spec, listener, signals, seen=signals)[0]
 
 
-def _claim(spec: RunSpec, stack: contextlib.ExitStack) -> None:
+def _claim(spec: RunSpec, stack: contextlib.ExitStack, launchers: Sequence[str] = ()) -> None:
     assert spec.out
-    stack.enter_context(run_folder.claim(spec.out))
+    stack.enter_context(run_folder.claim(spec.out, spec.best_path))
     if not spec.resume:  # again, now that no other run can slip in
         run_folder.refuse_if_taken(spec.out)
+        run_folder.check_ckpt(spec.best_path, spec.out, new=True)
+    if launchers:
+        run_folder.note_launchers(spec.out, launchers)
 
 
-def _run_rank(spec: RunSpec, listener: Listener, signals: list[int], claims: bool = False) -> dict[str, Any]:
+def _run_rank(spec: RunSpec, listener: Listener, signals: list[int], launcher: str = "") -> dict[str, Any]:
+    """Under a `launcher` that is not ours, the folder has yet to be claimed."""
     with on_stop_signal(signals.append), connect_for(spec) as mesh, contextlib.ExitStack() as stack:
         # Ranks must also agree on whatever decides when they call a collective.
         conduct = {"zero": spec.config.layout.zero, "resume": spec.resume, "stop_after": spec.stop_after}
@@ -68,11 +74,11 @@ def _run_rank(spec: RunSpec, listener: Listener, signals: list[int], claims: boo
             name: getattr(spec.config.output, name) for name in ("eval_every", "eval_batches", "save_every")
         }
         recompute = {"recompute": spec.config.layout.recompute} if mesh.tp.size > 1 else {}
-        mesh.require_agreement(
-            {"samestep version": __version__, **spec.recipe, **conduct, **cadences, **recompute}
-        )
-        if claims:
-            mesh.world.on_first(lambda: _claim(spec, stack))
+        flags = {**spec.recipe, **conduct, **cadences, **recompute}
+        mesh.require_agreement({"samestep version": __version__} | {flag(k): v for k, v in flags.items()})
+        if launcher:
+            launchers = mesh.world.gather_json(launcher)
+            mesh.world.on_first(lambda: _claim(spec, stack, launchers))
         listener = stack.enter_context(contextlib.closing(listener if mesh.rank == 0 else Listener()))
         platforms = mesh.world.gather_json(hardware.describe(mesh.device))
         if odd := next((rank for rank, theirs in enumerate(platforms) if theirs != platforms[0]), None):

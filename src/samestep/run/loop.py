@@ -6,6 +6,8 @@ import signal
 import time
 from typing import Any
 
+import torch
+
 from samestep.checkpoint.model_file import weights_sha256
 from samestep.errors import RunError
 from samestep.report.metrics import MetricsLog, read_summary, write_summary
@@ -39,6 +41,7 @@ def train(trainer: Trainer, listener: Listener, signals: list[int]) -> dict[str,
         while trainer.steps_done < min(spec.stop_after or steps, steps) and not stopped_by:
             # What a single rank knows travels with the gradients, so that all decide alike.
             overdue = output.save_every is None and time.monotonic() - last_saved > SAVE_SECONDS
+            torch.set_num_threads(spec.config.at(trainer.steps_done + 1).kernels.threads)
             clock = time.perf_counter()
             result = trainer.step([max(signals, default=0), overdue, checkpointer.saver.written])
             row = result.row | speed.add(time.perf_counter() - clock, result.row)

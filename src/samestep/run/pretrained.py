@@ -1,9 +1,9 @@
 """`--init`: the shape, the tokenizer and the first weights from an earlier model."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
-from samestep.config.flags import Settings
+from samestep.config.flags import Settings, TrainConfig
 from samestep.data.config import DataConfig
 from samestep.data.corpus import prepare
 from samestep.data.tokenizer import Tokenizer
@@ -34,6 +34,22 @@ def pretrained_settings(saved: SavedModel, given: Settings, rule: str) -> Settin
     # Named after its source, so that the run's config.toml replays.
     own = {"tokenizer": saved.name} if saved.tokenizer else {}
     return settings | own | {"seq": saved.usual_seq}
+
+
+def with_fingerprint(
+    config: TrainConfig, saved: SavedModel, corpus: str, warn: Callable[[str], None]
+) -> TrainConfig:
+    """`config` with the hash of its first weights. `corpus` is the new run's fingerprint."""
+    if config.record.init_sha256 not in (None, saved.sha256):
+        warn(
+            f"--init {saved.name} holds other weights than when this config was written, so the hash will differ"
+        )
+    if (saved.recipe.get("corpus"), saved.recipe.get("seed")) == (corpus, config.step.seed):
+        warn(
+            f"--init {saved.name} was trained on this corpus with --seed {config.step.seed}, so the same batches "
+            "will come again, from the first. Give another --seed, or go on with --resume and more --steps"
+        )
+    return replace(config, record=replace(config.record, init_sha256=saved.sha256))
 
 
 def pretrained_tokenizer(saved: SavedModel, asked: str | None, data: DataConfig) -> Tokenizer | None:

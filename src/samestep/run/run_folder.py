@@ -1,20 +1,31 @@
-"""The run folder: its name, its lock, and what it says of an earlier run."""
+"""The run folder, and the one rule on what may be replaced or removed.
+
+samestep replaces or removes only what it wrote, and only for the run that it was asked to continue. So a new run
+needs every name in `OURS` to be free, nothing is written among another run's names, and a file that may have been
+ours but no longer reads is renamed, not replaced.
+"""
 
 import contextlib
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from samestep.checkpoint.manifest import CHECKPOINTS, Manifest
-from samestep.config.file import read_config
-from samestep.config.flags import Settings
+from samestep import files
+from samestep.checkpoint.manifest import CHECKPOINTS, MANIFEST, complete
+from samestep.checkpoint.model_file import model_path
 from samestep.errors import UsageError
 from samestep.report.metrics import METRICS, SUMMARY
 
 CONFIG = "config.toml"
 TOKENIZER = "tokenizer.json"
+BEST = "best"
+LOCK = ".lock"
+SAVED = ".saved"  # empty; there once the run has had a checkpoint
+LAUNCHERS = ".launchers"  # the torchrun agents that began the run, one a line
+OURS = (CHECKPOINTS, METRICS, SUMMARY, CONFIG, TOKENIZER, BEST)
 RUNS = Path("runs")
 LOCK_SECONDS = 2  # the ranks of a killed run take a moment to go
 
@@ -25,37 +36,121 @@ def default_folder(resume: bool) -> Path:
     return RUNS / str(max(max(taken, default=0) + (not resume), 1))
 
 
-def stored_config(out: Path, newest: Manifest | None) -> Settings:
-    """The flags of the run in `out`, or none. A config.toml that is not complete is the user's own."""
-    for folder in (out, newest.path) if newest else (out,):
-        if (folder / CONFIG).exists():
-            stored = read_config(folder / CONFIG)
-            if {"rule", "micro_batch", "vocab_size", "val_tokens"} <= stored.keys():
-                return stored
-    return {}
+def holds_run(folder: Path) -> bool:
+    return os.path.exists(folder / CONFIG) and any(os.path.exists(folder / n) for n in (METRICS, CHECKPOINTS))
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return os.path.exists(folder / MANIFEST) and any(folder.glob("rank*.safetensors"))
+
+
+def begun_by(launcher: str, out: Path | None) -> Path | None:
+    """The run that this torchrun agent began, in `out` or else in runs/. A restart may continue no other."""
+    for folder in [out] if out else RUNS.glob("*"):
+        with contextlib.suppress(OSError):
+            if launcher.encode() in (folder / LAUNCHERS).read_bytes().split():
+                return folder
+    return None
+
+
+def note_launchers(out: Path, launchers: Sequence[str]) -> None:
+    files.write_text(out / LAUNCHERS, "".join(f"{launcher}\n" for launcher in sorted(set(launchers))))
 
 
 def refuse_if_taken(out: Path) -> None:
-    if (out / CONFIG).exists() and ((out / METRICS).exists() or (out / CHECKPOINTS).exists()):
+    """Before a new run."""
+    if holds_run(out):
         raise UsageError(f"{out} already holds a run; add --resume to continue it, or choose another --out")
-    for name in (CHECKPOINTS, METRICS, SUMMARY, CONFIG, TOKENIZER, "best"):
-        if (out / name).exists():
+    for name in OURS:
+        if os.path.lexists(out / name):
             raise UsageError(f"a run in {out} would overwrite its {name}; choose another --out")
 
 
+def refuse_if_checkpoints_are_gone(out: Path) -> None:
+    """Starting again from step 0 would empty the metrics of a run that had come further."""
+    if not complete(out / CHECKPOINTS) and ((out / SUMMARY).exists() or (out / SAVED).exists()):
+        raise UsageError(
+            f"the run in {out} has saved before, but {out / CHECKPOINTS} holds no checkpoint now. Restore one, "
+            f"or start again in another --out with --config {out / CONFIG}"
+        )
+
+
+def check_out(out: Path) -> None:
+    if owner := _owner(out):
+        what, run = "a checkpoint" if is_checkpoint(out) else f"inside {owner}", _run_above(out)
+        remedy = f"to continue that run, give --out {run} --resume" if run else "choose another"
+        raise UsageError(f"--out {out} is {what}, which only its own run may change; {remedy}")
+
+
+def check_ckpt(path: Path, out: Path, new: bool) -> None:
+    """`path` is the file for the best model, and `new` whether this run has yet to write there."""
+    real, home = _real(path), _real(out)
+    if real != model_path(home / BEST):
+        if owner := _owner(path, home):
+            raise UsageError(f"--ckpt would write in {owner}, which belongs to a run; choose another")
+        if home.is_relative_to(real):
+            raise UsageError(f"--ckpt {path} would be the run folder, or hold it; choose another")
+    if new and os.path.lexists(path):
+        raise UsageError(f"{path} already exists; choose another --ckpt, or move it away")
+    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UsageError(f"cannot write {path}: {folder} is not a writable folder; choose another --ckpt")
+
+
+def check_corpus(paths: Sequence[str]) -> None:
+    """Other trainers spell it `--resume CHECKPOINT`, which would make the checkpoint our corpus."""
+    for path in map(Path, paths):
+        run, owner = _run_above(path), _owner(path)
+        stored = path.suffix == ".safetensors" or (owner and owner.name not in OURS[1:-1])
+        if stored or holds_run(path):
+            resume = f"To continue that run: samestep train --out {run} --resume. " if run else ""
+            raise UsageError(
+                f"{path} holds a run or a model, not a corpus. {resume}"
+                f"To start a new run from its weights: samestep train CORPUS --init {path}"
+            )
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _run_above(path: Path) -> Path | None:
+    return next((folder for folder in (_real(path), *_real(path).parents) if holds_run(folder)), None)
+
+
+def _owner(path: Path, also: Path | None = None) -> Path | None:
+    """The checkpoint, or the file or folder of a run, that `path` is or lies in. `also` is a run to be."""
+    for each in (_real(path), *_real(path).parents):
+        named = each.name in (*OURS, LOCK, SAVED, LAUNCHERS)
+        if is_checkpoint(each) or (named and (each.parent == also or holds_run(each.parent))):
+            return each
+    return None
+
+
 @contextlib.contextmanager
-def claim(out: Path) -> Iterator[None]:
-    """Hold the folder for one run. The system drops the lock when its holder dies."""
+def claim(out: Path, best: Path) -> Iterator[None]:
+    """Hold the folder and the best model's place for one run. The system drops a lock when its holder dies."""
+    with contextlib.ExitStack() as stack:
+        if _real(best) != model_path(_real(out) / BEST):
+            beside = best.with_name(f".{best.name}.samestep-lock")
+            stack.enter_context(_lock(beside, best, "--ckpt"))
+            stack.callback(beside.unlink, missing_ok=True)
+        stack.enter_context(_lock(out / LOCK, out, "--out"))
+        yield
+
+
+@contextlib.contextmanager
+def _lock(path: Path, guarded: Path, flag: str) -> Iterator[None]:
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(out / ".lock")
+        if path.is_file() and path.stat().st_size:  # ours are empty, and taking a lock empties its file
+            raise UsageError(f"a run would overwrite {path}; move it away, or choose another {flag}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path)
         lock.acquire(timeout=LOCK_SECONDS)
     except Timeout as error:
-        raise UsageError(f"another run is using {out}; stop it, or choose another --out") from error
+        raise UsageError(f"another run is using {guarded}; stop it, or choose another {flag}") from error
     except OSError as error:
-        raise UsageError(
-            f"cannot use {out} as the run folder: {error.strerror}; choose another --out"
-        ) from error
+        raise UsageError(f"cannot use {guarded} as {flag}: {error.strerror}; choose another") from error
     try:
         yield
     finally:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 
-from samestep.checkpoint.manifest import CHECKPOINTS, newest_readable
 from samestep.checkpoint.model_file import model_path
 from samestep.config.flags import Settings, TrainConfig
 from samestep.config.overlay import overlay
@@ -13,16 +12,20 @@ from samestep.config.recipe import check_continuation, recipe_of
 from samestep.config.resolve import count_ranks, refuse_unused, resolve
 from samestep.data.batches import Windows, held_out
 from samestep.data.corpus import Corpus, prepare
-from samestep.data.decode import read_text
-from samestep.data.tokenizer import Tokenizer
 from samestep.eqprop import config as eqprop
-from samestep.errors import UsageError
+from samestep.errors import UsageError, flag
 from samestep.mesh import hardware
 from samestep.models.compiling import require_compiler
 from samestep.models.config import TransformerConfig
 from samestep.models.saved import AnyConfig, SavedModel
-from samestep.run import run_folder
-from samestep.run.pretrained import open_pretrained, pretrained_settings, pretrained_tokenizer
+from samestep.optim.schedule import learning_rate
+from samestep.run import resume, run_folder
+from samestep.run.pretrained import (
+    open_pretrained,
+    pretrained_settings,
+    pretrained_tokenizer,
+    with_fingerprint,
+)
 
 Notify = Callable[[str], None]
 # A resumed job may have come back on other hardware, so these are chosen afresh.
@@ -70,7 +73,11 @@ class RunSpec:
     @property
     def best_path(self) -> Path:
         assert self.out
-        return model_path(Path(self.config.output.ckpt or self.out / "best"))
+        return model_path(Path(self.config.output.ckpt or self.out / run_folder.BEST))
+
+    def learning_rate(self, step: int) -> float:
+        config = self.config.at(step)
+        return learning_rate(config.update, step, config.step.steps)
 
     def split(self) -> tuple[Windows, Windows]:
         """Training and validation windows."""
@@ -106,10 +113,11 @@ def resolve_run(
 ) -> RunSpec:
     """Reads and tokenizes, but writes nothing to the run folder."""
     out, given = request.out, _absolute(overlay(request.base, request.flags))
-    manifest = newest_readable(out / CHECKPOINTS) if out and request.resume else None
-    stored = run_folder.stored_config(out, manifest) if out and request.resume else {}
-    if out and not stored:
-        run_folder.refuse_if_taken(out)
+    run_folder.check_corpus(given.get("corpus", ()))
+    earlier = _stored_run(request, given, warn)
+    stored, manifest = earlier.settings, earlier.manifest
+    if manifest:
+        given = resume.with_same_init(earlier, given, warn)
 
     rule: str = (stored | given).get("rule", "backprop")
     if stored and rule != stored["rule"]:
@@ -124,6 +132,7 @@ def resolve_run(
     settings = overlay(settings, {name: value for name, value in stored.items() if name not in NOT_INHERITED})
     settings = overlay(settings, given)
     config = resolve(TrainConfig.of(settings), warn)
+    _mention_dropped(request, config, warn)
     device = hardware.device_type(config.kernels.device)
     if config.kernels.compile:
         require_compiler(device)
@@ -133,11 +142,15 @@ def resolve_run(
 
     tokenizer = None
     if manifest and ("tokenizer" not in given or "init" in stored):
-        tokenizer = _stored_tokenizer(manifest.path.parents[1], manifest.path)
+        tokenizer = earlier.tokenizer()
     elif pretrained:
         tokenizer = pretrained_tokenizer(pretrained, given.get("tokenizer"), config.data)
     corpus = prepare(config.data, notify, tokenizer)
     config = _fit_to_corpus(config, corpus)
+    if manifest:
+        config = resume.with_record(config, manifest)
+    elif pretrained:
+        config = with_fingerprint(config, pretrained, corpus.fingerprint, warn)
     spec = RunSpec(
         config,
         corpus,
@@ -155,16 +168,33 @@ def resolve_run(
         check_continuation(manifest["recipe"], spec.recipe, out)
     elif stored:
         check_continuation(recipe_of(resolve(TrainConfig.of(stored), lambda text: None)), spec.recipe, out)
-    if out and config.output.ckpt != stored.get("ckpt"):
-        _check_ckpt(spec.best_path)
+    if out:
+        run_folder.check_ckpt(spec.best_path, out, new=not stored or config.output.ckpt != stored.get("ckpt"))
     return spec
 
 
-def _stored_tokenizer(out: Path, checkpoint: Path) -> Tokenizer:
-    try:
-        return Tokenizer.from_json(read_text(out / run_folder.TOKENIZER))
-    except UsageError:
-        return Tokenizer.from_json(read_text(checkpoint / run_folder.TOKENIZER))
+def _stored_run(request: Request, given: Settings, warn: Notify) -> resume.StoredRun:
+    """The run to continue, which is empty if there is none and the folder is free."""
+    if request.out is None:
+        return resume.StoredRun()
+    run_folder.check_out(request.out)
+    stored = resume.read_stored(request.out, warn) if request.resume else resume.StoredRun()
+    if not stored.settings:
+        run_folder.refuse_if_taken(request.out)
+        if request.resume and "corpus" not in given:
+            warn(f"{request.out} holds no run to resume, so a new one starts there, on the built-in text")
+    return stored
+
+
+def _mention_dropped(request: Request, config: TrainConfig, warn: Notify) -> None:
+    """A flag also displaces the keys of a config file that were worked out for its old value."""
+    kept, now = overlay(request.base, request.flags), config.settings()
+    for name, value in request.base.items():
+        if name not in kept and now.get(name, value) != value:
+            warn(
+                f"the flags displace the config's {name} = {value}, which becomes {now[name]}; "
+                f"add {flag(name)} {value} to keep it"
+            )
 
 
 def _fit_to_corpus(config: TrainConfig, corpus: Corpus) -> TrainConfig:
@@ -184,11 +214,3 @@ def _fit_to_corpus(config: TrainConfig, corpus: Corpus) -> TrainConfig:
         model=replace(config.model, vocab_size=vocab_size),
         data=replace(config.data, val_tokens=val_tokens),
     )
-
-
-def _check_ckpt(path: Path) -> None:
-    if path.exists():
-        raise UsageError(f"{path} already exists; choose another --ckpt, or move it away")
-    folder = next(parent for parent in path.parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise UsageError(f"cannot write {path}: {folder} is not a writable folder; choose another --ckpt")
