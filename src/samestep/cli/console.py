@@ -1,8 +1,9 @@
 """Plain lines for people. Users' text passes through here, so it cannot steer the terminal."""
 
+import contextlib
 import re
 import sys
-from typing import TextIO
+from typing import Any, TextIO
 
 # Control characters but for tab and newline, direction overrides, and bytes that were not text.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -10,6 +11,32 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 def printable(text: str) -> str:
     return _UNSAFE.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+class _Dispensable:
+    """A stream that drops what it cannot write."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def outlive_readers() -> None:
+    """From now on a closed pipe, a terminal that has hung up or a full log does not end this process."""
+    for name in ("stdout", "stderr"):
+        if not isinstance(stream := getattr(sys, name), _Dispensable):
+            setattr(sys, name, _Dispensable(stream))
 
 
 def _line(text: str, stream: TextIO) -> None:

@@ -30,11 +30,14 @@ def main(argv: Sequence[str]) -> int:
 
     with permanent_imports():
         from samestep.cli import display
+        from samestep.mesh import slurm
         from samestep.mesh.rendezvous import current_job
         from samestep.run import job, run_folder
         from samestep.run.sinks import Listeners, sinks_for
         from samestep.run.spec import Request, resolve_run
 
+    console.outlive_readers()
+    slurm.adopt_tasks()
     place = current_job()
     begun = run_folder.begun_by(place.launcher, options.out) if place and place.restarts else None
     out = begun or options.out or run_folder.default_folder(options.resume)

@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from samestep.mesh.watch import RankLost, name_ranks
+from samestep.mesh.watch import RankLost, Stopwatch, name_ranks
 from samestep.seeds import seed_of
 
 STORE_VARIABLE = "SAMESTEP_STORE"
@@ -81,9 +81,9 @@ def _agree_on_attempt(store: dist.Store, job: Job, patience: float) -> str:
             raise RankLost(f"rank 0 did not join the job within {patience:g} s (--timeout)") from error
         store.set(f"{attempt}/joined/{job.rank}", "")
         return attempt
-    missing, deadline = list(range(1, job.size)), time.monotonic() + patience
+    missing, waited = list(range(1, job.size)), Stopwatch()
     while missing:
-        if time.monotonic() > deadline:
+        if waited.read() > patience:
             raise RankLost(f"{name_ranks(missing)} did not join the job within {patience:g} s (--timeout)")
         for rank in missing:
             if store.check([f"hello/{rank}"]):

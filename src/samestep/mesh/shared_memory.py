@@ -9,7 +9,6 @@ import mmap
 import os
 import platform
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor
 
 from samestep.mesh.hardware import cores
+from samestep.mesh.watch import Stopwatch
 
 Gather = Callable[[Any], list[Any]]
 
@@ -93,10 +93,10 @@ class Mailbox:
         behind, self._count = self._count, (self._count + 1) % 2**32
         self._arrivals[self.index].value = self._count
         self._futex(self.index, FUTEX_WAKE, len(self.pids))
-        began = time.monotonic()
+        stopwatch = Stopwatch()
         for peer, arrivals in enumerate(self._arrivals):
             while arrivals.value == behind:
-                waited = time.monotonic() - began
+                waited = stopwatch.read()
                 if waited < self._spin:
                     continue
                 if waited > self.timeout:

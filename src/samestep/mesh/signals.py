@@ -6,7 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+# Ctrl-C, a scheduler's warnings, a terminal that has closed, and the soft limit on CPU time.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGXCPU)
 
 
 @contextlib.contextmanager
@@ -25,7 +26,11 @@ def on_stop_signal(react: Callable[[int], None]) -> Iterator[None]:
                 raise KeyboardInterrupt
         react(number)
 
-    before = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
+    nohup = (
+        signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    )  # the user wants the run to outlive the terminal
+    wanted = [number for number in STOP_SIGNALS if not (nohup and number == signal.SIGHUP)]
+    before = {number: signal.signal(number, handle) for number in wanted}
     try:
         yield
     finally:

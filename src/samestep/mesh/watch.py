@@ -1,9 +1,11 @@
 """Finding out which rank the others are waiting for."""
 
 import contextlib
+import ctypes
 import threading
 import time
 from collections.abc import Iterator
+from datetime import timedelta
 
 import torch.distributed as dist
 
@@ -11,6 +13,7 @@ from samestep.errors import RunError
 
 POLL_SECONDS = 0.25
 ANSWER_SECONDS = 3.0
+LONGEST_NAP_SECONDS = 2 * POLL_SECONDS
 
 
 class RankLost(RunError):
@@ -19,6 +22,21 @@ class RankLost(RunError):
 
 def name_ranks(ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+
+class Stopwatch:
+    """Counts the time that this process has been awake, if it is read at least every `POLL_SECONDS`.
+
+    A longer gap means that the process was suspended, and with it, as a rule, the ranks that it waits for.
+    """
+
+    def __init__(self) -> None:
+        self._seconds, self._last = 0.0, time.monotonic()
+
+    def read(self) -> float:
+        before, self._last = self._last, time.monotonic()
+        self._seconds += min(self._last - before, LONGEST_NAP_SECONDS)
+        return self._seconds
 
 
 class Watch:
@@ -45,8 +63,8 @@ class Watch:
         try:
             self.store.set(f"waiting/{self.rank}", "")
             self.store.set("roll-call", "")
-            deadline = time.monotonic() + ANSWER_SECONDS
-            while silent and time.monotonic() < deadline:
+            waited = Stopwatch()
+            while silent and waited.read() < ANSWER_SECONDS:
                 time.sleep(POLL_SECONDS)
                 silent = [rank for rank in silent if not self.store.check([f"waiting/{rank}"])]
         except RuntimeError:
@@ -68,6 +86,21 @@ class Watch:
             raise RankLost(f"{name_ranks(silent)} {how}") from error
         finally:
             self._waiting = False
+
+    def wait(self, work: dist.Work, group: dist.ProcessGroup) -> None:
+        """Wait for a collective of Gloo's, whose own timeout would count the time spent suspended."""
+        waited = Stopwatch()
+        try:
+            while not work.is_completed():
+                if waited.read() > self.timeout:
+                    raise TimeoutError("timed out in a collective")
+                with contextlib.suppress(RuntimeError):  # the nap is over, or the last line will raise it
+                    work.wait(timedelta(seconds=POLL_SECONDS))
+        except BaseException:
+            # The group's destructor would wait for the collective, and the process could never exit.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+            raise
+        work.wait()
 
     def close(self) -> None:
         self._closed.set()
