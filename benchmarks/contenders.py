@@ -19,6 +19,7 @@ from samestep.mesh import hardware
 from samestep.mesh.launch import launch
 from samestep.mesh.mesh import Mesh, connect
 from samestep.models.transformer import Transformer
+from samestep.ops.cpu import CpuOps
 from samestep.run.job import connect_for
 from samestep.run.spec import Request, RunSpec, resolve_run
 from samestep.run.trainer import Trainer
@@ -70,7 +71,7 @@ def plain(spec: RunSpec) -> None:
 class Loss(nn.Module):
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
-        self.model = Transformer(spec.model, flash=spec.config.kernels.flash)
+        self.model = Transformer(spec.model, CpuOps(spec.config.kernels.flash))
         for name, parameter in self.model.named_parameters():
             parameter.data = self.model.initial(name, parameter.shape, torch.Generator().manual_seed(0))
 

@@ -13,7 +13,9 @@ from samestep.mesh.launch import launch
 from samestep.mesh.mesh import Mesh, connect
 from samestep.mesh.partition import Partition
 from samestep.mesh.shard import Shard
+from samestep.ops.cpu import CpuOps
 from samestep.optim import Lamb
+from samestep.optim.base import HeldWeights
 from samestep.optim.config import OptimConfig
 from samestep.optim.update import Update
 
@@ -28,9 +30,9 @@ def tensors(dim: int) -> list[Shard]:
 
 def sharded(mesh: Mesh, dim: int, optimizer: str) -> tuple[Update, torch.Tensor]:
     partition = Partition(tensors(dim), mesh.size, zero=True)
-    start, stop = partition.updated_span(mesh.rank)
-    config, master = OptimConfig(optimizer).resolved(100, dim, False), torch.randn(stop - start)
-    return Update(config, mesh, partition, master), master
+    config = OptimConfig(optimizer, clip=0).resolved(100, dim, False)
+    master = torch.randn(partition.updated_numel(mesh.rank))
+    return Update(config, HeldWeights(mesh, partition, CpuOps(), master, master)), master
 
 
 def state_bytes(optimizer: str) -> int:
@@ -66,9 +68,15 @@ def lamb_steps(dim: int) -> dict[str, float]:
         public.setup_distributed(dp_group=mesh.world.group)
         update, master = sharded(mesh, dim, "lamb")
         gradient, scratch = torch.randn_like(master), torch.empty_like(master)
+        one = torch.ones((), dtype=torch.float64)
+
+        def trainers() -> None:
+            update.prepare(1e-3, [True] * 150)
+            update.apply(scratch.copy_(gradient), one, one)
+
         contenders = {
             "per tensor": per_tensor(pieces),
-            "trainer": lambda: update.step(scratch.copy_(gradient), 1e-3, [True] * 150),
+            "trainer": trainers,
             "optim.Lamb": public.step,
         }
         seconds: dict[str, list[float]] = {name: [] for name in contenders}

@@ -57,7 +57,7 @@ def test_the_gradient_is_that_of_the_whole_batch(corpus, ranks, tp):
         held = [
             (p.shard, p.values(reduced.gradient) / 160) for p in trainer.partition.counted(trainer.mesh.rank)
         ]
-        return dict(full_tensors(trainer.mesh, trainer.partition, held)), reduced.totals
+        return dict(full_tensors(trainer.mesh, trainer.partition, held)), reduced.totals.tolist()
 
     ours, (loss, targets) = on_ranks(ranks, spec, gradient)[0]
     model, trainer = plain_model(spec)

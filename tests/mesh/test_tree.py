@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samestep.engine.reducer import Reducer
+from samestep.engine.zero1 import LocalReducer
 from samestep.mesh.launch import launch
 from samestep.mesh.mesh import connect
 from samestep.mesh.partition import BLOCK, Partition
@@ -51,7 +51,7 @@ def reduce_each_count(shared_memory):
         results = {}
         for count in (1, 2, 3, 5, 7, 8, 11, 13):
             parameter = torch.nn.Parameter(torch.zeros(3000))
-            reducer = Reducer(mesh, Partition([Shard("p", (3000,))], mesh.size), [parameter], count, 1)
+            reducer = LocalReducer(mesh, Partition([Shard("p", (3000,))], mesh.size), [parameter], count, 1)
 
             def compute(index, parameter=parameter, count=count):
                 parameter.grad = gradients(count)[index]
@@ -59,7 +59,7 @@ def reduce_each_count(shared_memory):
 
             reducer.accumulate(compute)
             reduced = reducer.reduce()
-            assert reduced.totals == [count]
+            assert reduced.totals.tolist() == [count]
             results[count] = reduced.gradient[:3000].numpy().tobytes()
         return results, mesh.world.shares_memory
 

@@ -7,16 +7,18 @@ import torch
 import torch.nn.functional as F
 from reference import hugging_face
 
-from samestep.models import vocabulary
+from samestep.mesh.slices import UNSLICED
 from samestep.models.config import ModelConfig, TransformerConfig
 from samestep.models.transformer import Transformer
+from samestep.ops.cpu import CpuOps, vocabulary
+from samestep.ops.reference import Ops
 
 CONFIG = TransformerConfig(vocab_size=101, dim=48, heads=6, kv_heads=2, head_dim=8, layers=2, ffn=70, seq=12)
 
 
-def model_and_batch(config=CONFIG, **options):
+def model_and_batch(config=CONFIG, flash=False, ops=CpuOps):
     torch.manual_seed(0)
-    model = Transformer(config, **options)
+    model = Transformer(config, ops(flash))
     for parameter in model.parameters():  # far from the initial weights, which would hide a wrong gain
         parameter.data.normal_(parameter.dim() == 1, 0.2)
     ids = torch.randint(config.vocab_size, (3, config.seq + 1))
@@ -34,8 +36,9 @@ def reference_gradients(model, ids, targets):
 
 @pytest.mark.parametrize("flash", [True, False])
 @pytest.mark.parametrize("change", [{}, {"tie": False}, {"qk_norm": False}, {"kv_heads": 6, "head_dim": 16}])
-def test_logits_and_gradients_match_transformers(change, flash):
-    model, ids, targets = model_and_batch(replace(CONFIG, **change), flash=flash, sparse=flash)
+@pytest.mark.parametrize("ops", [Ops, CpuOps])
+def test_logits_and_gradients_match_transformers(change, flash, ops):
+    model, ids, targets = model_and_batch(replace(CONFIG, **change), flash=flash, ops=ops)
     expected = hugging_face(model.config, model.state_dict())(ids).logits
     torch.testing.assert_close(model(ids), expected, atol=2e-5, rtol=1e-5)
     loss, gradients = reference_gradients(model, ids, targets)
@@ -55,7 +58,7 @@ def test_attention_in_bands():
 
 
 def test_bf16_gradients_are_close_to_fp32():
-    model, ids, targets = model_and_batch(flash=False, sparse=True)
+    model, ids, targets = model_and_batch(flash=False)
     _, gradients = reference_gradients(model.bfloat16().float(), ids, targets)
     model.bfloat16().loss(ids, targets).backward()
     for name, parameter in model.named_parameters():
@@ -64,13 +67,13 @@ def test_bf16_gradients_are_close_to_fp32():
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 def test_cross_entropy_in_chunks(monkeypatch, dtype, tolerance):
-    monkeypatch.setitem(vocabulary.CHUNK_ELEMENTS, "cpu", 700)
+    monkeypatch.setattr(vocabulary, "CHUNK_ELEMENTS", 700)
     monkeypatch.setattr(vocabulary, "CACHE_ELEMENTS", 300)
     monkeypatch.setattr(vocabulary, "HEAD_ROWS", 40)
     torch.manual_seed(0)
     x, head = (torch.randn(rows, 8).to(dtype).requires_grad_() for rows in (37, 101))
     targets = torch.randint(-20, 101, (37,)).apply_(lambda target: -100 if target < 0 else target)
-    ours = vocabulary.cross_entropy(x, [head], targets, 101, vocabulary.Unsliced()) * 0.5
+    ours = CpuOps().cross_entropy(x, [head], targets, 101, UNSLICED) * 0.5
     expected = F.cross_entropy(x.double() @ head.double().T, targets, reduction="sum") * 0.5
     assert ours.item() == pytest.approx(expected.item(), rel=tolerance)
     for got, wanted in zip(*(torch.autograd.grad(loss, (x, head)) for loss in (ours, expected)), strict=True):
@@ -79,7 +82,7 @@ def test_cross_entropy_in_chunks(monkeypatch, dtype, tolerance):
 
 def test_a_hopeless_target_has_a_finite_loss():
     x, head = torch.tensor([[300.0]], requires_grad=True), torch.tensor([[1.0], [-1.0]])
-    loss = vocabulary.cross_entropy(x, [head], torch.tensor([1]), 2, vocabulary.Unsliced())
+    loss = CpuOps().cross_entropy(x, [head], torch.tensor([1]), 2, UNSLICED)
     loss.backward()
     assert (loss.item(), x.grad.item()) == (600, 2)
 

@@ -13,21 +13,22 @@ from samestep.mesh.launch import launch
 from samestep.mesh.mesh import Mesh, connect
 from samestep.mesh.partition import Partition
 from samestep.mesh.shard import Shard
+from samestep.ops.cpu import CpuOps
 from samestep.optim import Lamb
-from samestep.optim.clip import average_and_clip_
+from samestep.optim.base import HeldWeights
 from samestep.optim.config import OptimConfig
 from samestep.optim.muon import assign_batches
-from samestep.optim.norms import Norms
 from samestep.optim.update import Update
 
 
 class Sharded:
     def __init__(self, mesh, tensors, weight_of, dtype=torch.float32, **settings):
         self.mesh, self.partition = mesh, Partition(tensors, mesh.dp.size, mesh.tp.size, zero=True)
-        self.weights = Weights(mesh, self.partition, torch.float32)
+        self.weights = Weights(mesh, self.partition, dtype)
         self.weights.fill(lambda tensor: weight_of(tensor.name))
-        config = OptimConfig(**settings).resolved(10, 128, False)
-        self.update = Update(config, mesh, self.partition, self.weights.master, dtype=dtype)
+        config = OptimConfig(**{"clip": 0} | settings).resolved(10, 128, False)
+        held = HeldWeights(mesh, self.partition, CpuOps(), self.weights.master, self.weights.rounded)
+        self.update = Update(config, held)
 
     def flat(self, gradient_of):
         flat = torch.zeros_like(self.weights.master)
@@ -36,7 +37,11 @@ class Sharded:
         return flat
 
     def step(self, gradient_of, lr):
-        self.update.step(self.flat(gradient_of), lr, [True] * len(self.partition.tensors))
+        touched, one = [True] * len(self.partition.tensors), torch.ones((), dtype=torch.float64)
+        self.update.prepare(lr, touched)
+        norm = self.update.apply(self.flat(gradient_of), one, one)
+        self.update.count(touched)
+        return norm.item()
 
     def everything(self):
         parts = self.partition.counted(self.mesh.rank)
@@ -119,11 +124,11 @@ def test_a_replicated_tensor_counts_once_in_the_norm():
     def rank():
         with connect(tp=2) as mesh:
             gradients = {"replicated": torch.tensor([3.0]), "split": torch.full((4,), 2.0)}
-            run = Sharded(mesh, [Shard("replicated", (1,)), Shard("split", (4,), 0, 2)], gradients.get)
-            flat = run.flat(gradients.get)
-            return average_and_clip_(flat, 1, Norms(mesh, run.partition), 1.0), flat[0].item()
+            tensors = [Shard("replicated", (1,)), Shard("split", (4,), 0, 2)]
+            run = Sharded(mesh, tensors, gradients.get, optimizer="sgd", clip=1.0)
+            return run.step(gradients.get, 1.0), run.weights.master[0].item()
 
-    assert launch(rank, 2) == [pytest.approx((5, 0.6))] * 2
+    assert launch(rank, 2) == [pytest.approx((5, 3 - 0.6))] * 2
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.02), (torch.float32, 0.03)])
@@ -162,7 +167,7 @@ def test_muons_batches_are_the_same_on_any_ranks_and_balanced(ranks):
     assert max(map(sum, costs)) - min(map(sum, costs)) <= max(map(max, costs))
 
 
-@pytest.mark.parametrize(("optimizer", "expected"), [("adamw", 0), ("lamb", 1), ("muon", 2), ("sgd", 0)])
+@pytest.mark.parametrize(("optimizer", "expected"), [("adamw", 1), ("lamb", 2), ("muon", 3), ("sgd", 1)])
 def test_collectives_do_not_grow_with_the_number_of_tensors(optimizer, expected):
     def rank():
         counts = []

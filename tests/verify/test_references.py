@@ -10,6 +10,7 @@ from samestep.cli.flags import Sources, parse_training
 from samestep.engine.reducer import Reducer
 from samestep.mesh.partition import BLOCK
 from samestep.optim import lamb, muon
+from samestep.optim.update import Update
 from samestep.run import trainer
 from samestep.run.spec import Request, resolve_run
 from samestep.verify import lockstep
@@ -65,8 +66,8 @@ def scaled(monkeypatch, owner, name, factor):
     [
         ("--no-bf16", Reducer, "reduce", 1.001, "gradient"),
         ("--bf16 --slices 2", Reducer, "reduce", 1.02, "gradient"),
-        ("--bf16", trainer, "average_and_clip_", 1.001, "grad_norm"),
-        ("--bf16", trainer, "learning_rate", 1.0001, "learning rate"),
+        ("--bf16", Update, "apply", 1.001, "grad_norm"),
+        ("--bf16", trainer.Trainer, "learning_rate", 1.0001, "learning rate"),
         ("--bf16 --optimizer lamb", lamb, "trust_ratios", 1.01, "update"),
         ("--bf16 --optimizer muon", muon, "orthogonalise", 1.2, "Muon update"),
     ],

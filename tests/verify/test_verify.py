@@ -12,10 +12,11 @@ import torch._dynamo
 from helpers import TINY, command, train
 
 from samestep.cli.flags import Sources, parse_training
+from samestep.engine import engine
 from samestep.errors import UsageError
 from samestep.mesh import hardware
 from samestep.optim import adamw
-from samestep.run import assemble, trainer
+from samestep.run import assemble
 from samestep.run.spec import Request, resolve_run
 from samestep.run.trainer import Trainer
 from samestep.verify import layouts
@@ -160,7 +161,7 @@ def test_the_references_catch_a_fault_that_every_layout_shares(corpus, monkeypat
 
 
 def test_a_baseline_that_does_not_repeat(corpus, monkeypatch):
-    monkeypatch.setattr(trainer, "seed_of", lambda *position: os.getpid())
+    monkeypatch.setattr(engine, "seed_of", lambda *position: os.getpid())
     report = verify(corpus, SMALL, "--dropout 0.1", status=3)
     assert report["verdict"] == "cannot tell" and "does not repeat" in report["doubt"]
     assert report["rows"][-1]["finding"]["cause"] == "forward"

@@ -53,7 +53,9 @@ def show_spec(spec: RunSpec, memory: bool) -> None:
     )
     _line("step", f"{_count(config.step.sequences, 'sequence')} as {split}")
     each = " + ".join(map(str, shares)) if dp <= 8 else f"{min(shares)} to {max(shares)}"
-    grid = f", tp {layout.tp} × dp {dp}" * (layout.tp > 1) + ", ZeRO-1" * (dp > 1 and bool(layout.zero))
+    grid = f", tp {layout.tp} × dp {dp}" * (layout.tp > 1) + f", ZeRO-{layout.zero}" * (
+        dp > 1 and bool(layout.zero)
+    )
     _line(
         "layout",
         f"{_count(spec.ranks, 'rank')} on {spec.device}{grid}" + f"; micro-batches {each}" * (dp > 1),

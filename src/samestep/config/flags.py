@@ -47,12 +47,14 @@ class StepConfig:
 class KernelConfig:
     """The arithmetic. Each of these may change the bits."""
 
+    ops: Literal["tuned", "reference"] | None = None
+    """tuned is our fast kernels, and reference the plain PyTorch that defines them. Default: tuned."""
     bf16: bool | None = None
     """Compute in bf16, with fp32 master weights. Default: where the hardware has it."""
     flash: bool | None = None
     """Fused attention. Default: where it is faster for the device and the shape."""
-    compile: bool = False
-    """Compile the blocks with torch.compile."""
+    compile: bool | None = None
+    """Compile the blocks with torch.compile. Default: on a GPU."""
     threads: int = 1
     """Threads in each rank. Use cores by adding ranks instead."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -70,12 +72,14 @@ class LayoutConfig:
     """Processes in all. Default: one for each GPU or core that the step can keep busy."""
     tp: int = 1
     """Ranks that share out the slices of one model."""
-    zero: Literal[0, 1] = 1
-    """1 shards the optimizer's state and work over the data-parallel ranks."""
+    zero: Literal[0, 1, 2, 3] = 1
+    """What the data-parallel ranks shard: 1 the optimizer's state, 2 also the gradients, 3 also the weights."""
     recompute: bool = False
     """Recompute each block in the backward pass, to save memory."""
     shared_memory: bool = True
     """On one host, exchange through shared memory instead of Gloo."""
+    graphs: bool = True
+    """On a GPU, replay the step as a CUDA graph, with small micro-batches side by side."""
     timeout: float = 600
     """Seconds to wait for a silent rank."""
     max_restarts: int = 0

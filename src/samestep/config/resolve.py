@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from samestep.config.flags import Settings, TrainConfig, names_in
 from samestep.errors import UsageError, flag
 from samestep.mesh import hardware
 from samestep.mesh.rendezvous import current_job
 from samestep.models.config import divisors
+from samestep.ops.choose import missing_compiler
 
 NOT_FOR_EQUILIBRIUM = {
     "bf16": "the gradient is a small difference between two states, which bf16 rounds away",
@@ -55,6 +57,24 @@ def default_micro_batch(sequences: int, seq: int, activations: int, device: str)
     return -(-sequences // pieces)
 
 
+def _kernels(config: TrainConfig, device: str, warn: Callable[[str], None]) -> tuple[Any, bool]:
+    """--ops and --compile. What was asked for by name is never swapped for something that rounds differently."""
+    ops, compiled, missing = config.kernels.ops, config.kernels.compile, missing_compiler(device)
+    if missing and compiled:
+        raise UsageError(f"--compile needs a compiler, and {missing}, or leave --compile out")
+    if missing and device == "cuda":
+        if ops == "tuned":
+            raise UsageError(
+                f"--ops tuned needs a C compiler on a GPU, and {missing}, or use --ops reference"
+            )
+        if ops is None:
+            warn(f"running on torch's own kernels, which are slower: ours need a C compiler, and {missing}")
+            ops = "reference"
+    ops = ops or "tuned"
+    usual = device == "cuda" and ops == "tuned" and config.step.rule == "backprop"
+    return ops, usual if compiled is None else compiled
+
+
 def resolve(config: TrainConfig, warn: Callable[[str], None]) -> TrainConfig:
     """Fill in every default of the recipe. None may depend on the layout, but for `slices`."""
     model, step, kernels = config.model, config.step, config.kernels
@@ -70,6 +90,8 @@ def resolve(config: TrainConfig, warn: Callable[[str], None]) -> TrainConfig:
     # length, but past 2,048 memory matters more.
     fused = device == "cuda" or model.seq > (2048 if bf16 else 512)
     flash = fused if kernels.flash is None else kernels.flash
+
+    ops, compiled = _kernels(config, device, warn)
 
     slices, tp = step.slices or config.layout.tp, config.layout.tp
     if model.kv_heads % slices or slices > model.ffn:
@@ -89,7 +111,7 @@ def resolve(config: TrainConfig, warn: Callable[[str], None]) -> TrainConfig:
         model=model,
         step=replace(step, slices=slices, micro_batch=min(micro_batch, step.sequences)),
         update=config.update.resolved(step.steps, model.dim, pretrained=model.init is not None),
-        kernels=replace(kernels, bf16=bf16, flash=flash),
+        kernels=replace(kernels, ops=ops, bf16=bf16, flash=flash, compile=compiled),
     )
 
 
@@ -108,10 +130,5 @@ def count_ranks(config: TrainConfig, device: str, micro_batches: int, insisted: 
         raise UsageError(
             f"--tp {tp} must divide the {ranks} ranks; choose --tp from "
             f"{divisors(math.gcd(ranks, config.step.slices or 1))}, or --ranks from {tp}, {2 * tp}, {3 * tp}, …"
-        )
-    here = job.local_size if job else ranks
-    if device == "cuda" and here > available:
-        raise UsageError(
-            f"{here} ranks need {here} GPUs, and {available} are visible; lower it, or use --device cpu"
         )
     return ranks

@@ -1,1 +1,1 @@
-"""The gradient reducer, ZeRO and slices."""
+"""One training step for any module, objective and dataset, on any layout."""

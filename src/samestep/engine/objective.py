@@ -1,10 +1,15 @@
-"""What the trainer asks of a learning rule."""
+"""What the engine asks of a dataset, and of an objective."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Protocol
 
+import numpy as np
+import torch
 from torch import Tensor, nn
+
+from samestep.mesh import hardware
 
 IGNORE = -100  # a target that does not count
 
@@ -19,15 +24,43 @@ class MicroBatch:
     index: int = 0  # of this micro-batch in the step
     first_row: int = 0  # position of inputs[0] in the global batch
 
+    @staticmethod
+    def of(rows: np.ndarray, **position: int) -> "MicroBatch":
+        """From [rows, seq + 1] tokens, in which `~id` stands for an input that is no target."""
+        inputs, targets = rows[:, :-1], rows[:, 1:]
+        inputs, targets = np.where(inputs < 0, ~inputs, inputs), np.where(targets < 0, IGNORE, targets)
+        return MicroBatch(torch.from_numpy(inputs), torch.from_numpy(targets), **position)
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        if device.type == "cpu":
+            return self
+        moved = [
+            hardware.upload(each, torch.empty_like(each, device=device))
+            for each in (self.inputs, self.targets)
+        ]
+        return replace(self, inputs=moved[0], targets=moved[1])
+
+
+class Dataset(Protocol):
+    """Training rows as a function of their position, so that there is no loader state to save."""
+
+    batch: int  # rows in a step
+
+    def rows(self, step: int, start: int, stop: int) -> np.ndarray:
+        """Rows start..stop-1 of a step, as `MicroBatch.of` takes them. Steps count from 1."""
+
 
 class Objective(ABC):
-    """Turns micro-batches into sums. The trainer adds them through the tree and divides once."""
+    """Turns micro-batches into sums. The engine adds them through the tree and divides once."""
 
     model: nn.Module
     sums: tuple[str, ...] = ("loss", "targets")
     """Names of the numbers that `gradients` returns. A rule may add its own after these two."""
     single_backward: bool = False
     """True if autograd delivers each gradient exactly once, so it can be taken away as it arrives."""
+    capturable: bool = False
+    """True if `gradients` depends on the weights and the batch's tensors alone, changes nothing else and reads no
+    value back, so that it can be a CUDA graph."""
 
     @abstractmethod
     def gradients(self, batch: MicroBatch) -> Mapping[str, Tensor | float]:

@@ -1,147 +1,161 @@
-"""Adds micro-batch gradients along the fixed tree, with one exchange a step."""
+"""Collects micro-batch gradients bucket by bucket, for a subclass to add along the fixed tree."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from samestep.engine.exchange import Exchange
+from samestep.errors import UsageError
 from samestep.mesh.mesh import Mesh
 from samestep.mesh.partition import Partition
-from samestep.mesh.tree import Span, buffers_for, halves, maximal_subtrees, split_evenly, tree_sum
+from samestep.ops.reference import Ops
 
 Compute = Callable[[int], Sequence[Tensor | float]]
 
 
 @dataclass(frozen=True)
 class Reduced:
-    """A step's sums over all micro-batches. Nothing has been divided yet."""
+    """A step's sums over all micro-batches, valid until the next step begins. Nothing has been divided yet."""
 
-    gradient: Tensor  # laid out like the rank's updated run; valid until the next step begins
-    totals: list[float]
+    gradient: Tensor  # laid out like the master weights
+    totals: Tensor  # [sums], in float64 on the device
     touched: list[bool]  # for each tensor, whether any micro-batch gave it a gradient
     flags: list[list[float]]  # [ranks, flags]
 
 
-class Reducer:
+class Reducer(ABC):
     """`parameters` are this rank's, in the order of `partition.computed`.
 
-    With `single_backward`, gradients are taken from autograd as they arrive, so they never all exist.
+    `assigned` lists each data-parallel rank's micro-batches, each of which also yields `sums` numbers. With
+    `single_backward`, gradients are taken from autograd as they arrive, so they never all exist.
     """
 
     def __init__(
         self,
         mesh: Mesh,
         partition: Partition,
-        parameters: Sequence[nn.Parameter],
-        micro_batches: int,
+        parameters: Sequence[Tensor],
+        assigned: list[range],
         sums: int,
-        single_backward: bool = False,
+        single_backward: bool,
+        ops: Ops,
     ) -> None:
-        self.mesh, self.partition, self.parameters = mesh, partition, list(parameters)
-        self.micro_batches, self.sums = micro_batches, sums
-        self.runs = split_evenly(micro_batches, mesh.dp.size)
-        self._subtrees = [maximal_subtrees(run, micro_batches) for run in self.runs]
-        self._parts = partition.computed(mesh.rank)
-        dtype = functools.reduce(torch.promote_types, (p.dtype for p in self.parameters))
-        # A rank with one micro-batch adds nothing, so its bf16 gradient can travel as it is.
-        if not (single_backward and 1 < micro_batches <= mesh.dp.size):
-            dtype = torch.promote_types(dtype, torch.float32)
-        self._exchange = Exchange(mesh, partition, self._subtrees, dtype)
-        # A rank's finished subtrees lie in its first buffers; the rest hold sums on the way.
-        self._buffers = list(self._exchange.outgoing)
-        while len(self._buffers) < buffers_for(self.runs[mesh.dp.index], micro_batches):
-            self._buffers.append(torch.zeros_like(self._buffers[0]))
-        self._views = [
-            [part.values(buffer).view(part.shard.shape) for part in self._parts] for buffer in self._buffers
-        ]
+        self.mesh, self.partition, self.parameters, self.ops = mesh, partition, list(parameters), ops
+        self.mine, self.micro_batches = assigned[mesh.dp.index], sum(map(len, assigned))
+        self.parts, self.buckets = partition.computed(mesh.rank), partition.buckets(mesh.rank)
+        self.dtype = functools.reduce(torch.promote_types, (p.dtype for p in self.parameters))
+        self.wide = torch.promote_types(self.dtype, torch.float32)
 
-        self._slot, self._adding = 0, False
-        self._arrived = [False] * len(self._parts)
+        longest = max(map(len, assigned))
+        self._sums = torch.zeros(longest, sums, dtype=torch.float64, device=mesh.device)
+        self._totals = self._sums.new_zeros(sums)
+        rows = {
+            index: rank * longest + row for rank, own in enumerate(assigned) for row, index in enumerate(own)
+        }
+        self._order = torch.tensor([rows[index] for index in sorted(rows)]).to(mesh.device)
+
+        self._bucket_of = [index for index, bucket in enumerate(self.buckets) for _ in bucket.places]
+        self._awaited: list[
+            set[int]
+        ] = []  # for each bucket that is still open, the places that have no gradient
         self._touched: set[int] = set()
-        self._rows: list[Tensor] = []
         if single_backward:
-            for index, parameter in enumerate(self.parameters):
-                parameter.register_post_accumulate_grad_hook(functools.partial(self._take, index))
+            for place, parameter in enumerate(self.parameters):
+                parameter.register_post_accumulate_grad_hook(functools.partial(self._arrive, place))
+
+    @abstractmethod
+    def _accumulate(self, compute: Compute) -> None:
+        """Call `_micro_batch` for each of `mine`."""
+
+    @abstractmethod
+    def _take(self, place: int, gradient: Tensor | None) -> None:
+        """Called once for each parameter and micro-batch."""
+
+    @abstractmethod
+    def _bucket_complete(self, index: int) -> None:
+        """Called once for each bucket and micro-batch, from the last bucket to the first."""
+
+    @abstractmethod
+    def _gradient(self) -> Tensor:
+        """Finish the tree, once all ranks have accumulated."""
 
     def accumulate(self, compute: Compute) -> None:
         """Call `compute(index)` for this rank's micro-batches. It fills `.grad` and returns its sums."""
-        self._touched, self._rows = set(), []
-        for slot, node in enumerate(self._subtrees[self.mesh.dp.index]):
-            self._subtree(node, slot, compute)
+        self._touched = set()
+        self._accumulate(compute)
 
-    def _subtree(self, node: Span, slot: int, compute: Compute) -> None:
-        if node[1] - node[0] == 1:
-            return self._leaf(node[0], slot, compute, adding=False)
-        left, right = halves(node)
-        self._subtree(left, slot, compute)
-        if right[1] - right[0] == 1:
-            return self._leaf(right[0], slot, compute, adding=True)
-        self._subtree(right, slot + 1, compute)
-        self._buffers[slot] += self._buffers[slot + 1]
+    def _micro_batch(self, index: int | None, compute: Compute) -> None:
+        """With no `index`, this rank has nothing to compute and only keeps in step with the others."""
+        self._awaited = [set(bucket.places if index is not None else ()) for bucket in self.buckets]
+        if index is not None:
+            sums = [
+                value.detach().double().reshape(())
+                if isinstance(value, Tensor)
+                else self._sums.new_full((), value)
+                for value in compute(index)
+            ]
+            torch.stack(sums, out=self._sums[self.mine.index(index)])
+            for place, parameter in enumerate(self.parameters):
+                if parameter.grad is not None:
+                    self._arrive(place, parameter)
 
-    def _leaf(self, index: int, slot: int, compute: Compute, adding: bool) -> None:
-        self._slot, self._adding = slot, adding
-        self._arrived = [False] * len(self._parts)
-        sums = [
-            value.detach().double().reshape(())
-            if isinstance(value, Tensor)
-            else torch.full((), value, dtype=torch.float64, device=self.mesh.device)
-            for value in compute(index)
-        ]
-        self._rows.append(torch.stack(sums))
-        for place, parameter in enumerate(self.parameters):
-            if parameter.grad is not None:
-                self._take(place, parameter)
-            elif not self._arrived[place]:
-                # Adding zero is no waste: it turns -0.0 into 0.0, as it would on another rank.
-                view = self._views[slot][place]
-                view.add_(0.0) if adding else view.zero_()
+    def _arrive(self, place: int, parameter: Tensor) -> None:
+        gradient, parameter.grad, bucket = parameter.grad, None, self._bucket_of[place]
+        if bucket >= len(self._awaited) or place not in self._awaited[bucket]:
+            raise UsageError(
+                f"{self.parts[place].shard.name} got a gradient after its block's backward pass had ended. "
+                "Use it only within its block and call backward once, or use --zero 1 without reentrant checkpointing"
+            )
+        assert gradient is not None
+        self._awaited[bucket].remove(place)
+        self._touched.add(self.parts[place].tensor)
+        self._take(place, gradient.detach())
+        # In one order, so that all ranks send the same bucket. Under ZeRO-3 it is the all-gathers that set it.
+        while self.partition.zero < 3 and self._awaited and not self._awaited[-1]:
+            self.close_buckets(len(self._awaited) - 1)
 
-    def _take(self, place: int, parameter: Tensor) -> None:
-        gradient, view = parameter.grad, self._views[self._slot][place]
-        assert gradient is not None and not self._arrived[place], "a gradient arrived twice"
-        parameter.grad, gradient = None, gradient.detach()
-        if gradient.is_sparse:
-            gradient = gradient.coalesce().to(view.dtype)
-            (view.add_(0.0) if self._adding else view.zero_()).add_(gradient)
-        elif not self._adding:
-            view.copy_(gradient)
-        elif (
-            gradient.dtype != view.dtype and gradient.is_cpu and gradient.dim() and gradient.numel() > 1 << 20
-        ):
-            # Mixed types make the CPU cast a whole copy first; in pieces the copy stays in cache.
-            pieces = gradient.numel() >> 17
-            for into, piece in zip(view.chunk(pieces), gradient.chunk(pieces), strict=True):
-                into.add_(piece)
-        else:
-            view.add_(gradient)
-        self._arrived[place] = True
-        self._touched.add(self._parts[place].tensor)
+    def close_buckets(self, first: int) -> None:
+        """This micro-batch has no more gradients for the buckets from `first` on."""
+        while len(self._awaited) > first:
+            for place in self._awaited.pop():
+                self._take(place, None)
+            self._bucket_complete(len(self._awaited))
 
     def reduce(self, flags: Sequence[float] = ()) -> Reduced:
-        """Finish the tree across ranks. `flags` ride along, so that deciding things costs no collective.
+        """Reduce-scatter the gradients, adding them in a fixed order.
 
+        `flags` ride along on the host, so that deciding things costs no collective and no wait for a GPU.
         With ZeRO in shared memory, another collective must follow before the next `accumulate`.
         """
-        mesh, tensors = self.mesh, len(self.partition.tensors)
-        longest = max(stop - start for start, stop in self.runs) * self.sums
-        message = torch.zeros(longest + tensors + len(flags), dtype=torch.float64)
-        if self._rows:
-            message[: len(self._rows) * self.sums] = torch.cat(self._rows)
-        message.numpy()[longest:] = [*(index in self._touched for index in range(tensors)), *flags]
-        everyone = mesh.world.all_gather(message).numpy()  # also the sign that all buffers are ready
+        tensors = len(self.partition.tensors)
+        message = [*(index in self._touched for index in range(tensors)), *flags]
+        # Also the sign that all buffers are ready.
+        everyone = self.mesh.world.all_gather(torch.tensor(message, dtype=torch.float64)).numpy()
+        gradient = self._gradient()
+        sums = self.mesh.dp.all_gather(self._sums).flatten(0, 1).index_select(0, self._order)
+        while len(sums) > 1:  # the tree, a level at a time
+            paired = len(sums) // 2 * 2
+            sums = torch.cat([sums[0:paired:2] + sums[1:paired:2], sums[paired:]])
+        touched = (everyone[:, :tensors].max(0) > 0).tolist()
+        return Reduced(gradient, self._totals.copy_(sums[0]), touched, everyone[:, tensors:].tolist())
 
-        leaves = {
-            (index, index + 1): row[(index - start) * self.sums :][: self.sums]
-            for row, (start, stop) in zip(everyone[:: mesh.tp.size], self.runs, strict=True)
-            for index in range(start, stop)
-        }
-        return Reduced(
-            gradient=self._exchange.finish(),
-            totals=tree_sum(leaves, (0, self.micro_batches)).tolist(),
-            touched=(everyone[:, longest : longest + tensors].max(0) > 0).tolist(),
-            flags=everyone[:, longest + tensors :].tolist(),
-        )
+
+def write_gradient(into: Tensor, gradient: Tensor | None, adding: bool = False) -> None:
+    """Copy or add a gradient, which may be sparse or missing, into a tensor of its shape."""
+    if gradient is None or gradient.is_sparse:
+        # Adding zero is no waste: it turns -0.0 into 0.0, as it would on another rank.
+        into.add_(0.0) if adding else into.zero_()
+        if gradient is not None:
+            into.add_(gradient.coalesce().to(into.dtype))
+    elif not adding:
+        into.copy_(gradient)
+    elif gradient.dtype != into.dtype and gradient.is_cpu and gradient.numel() > 1 << 20:
+        # Mixed types make the CPU cast a whole copy first; in pieces the copy stays in cache.
+        pieces = gradient.numel() >> 17
+        for target, piece in zip(into.chunk(pieces), gradient.chunk(pieces), strict=True):
+            target.add_(piece)
+    else:
+        into.add_(gradient)

@@ -1,6 +1,7 @@
 """A group of ranks and its collectives. They only move bytes: no backend ever adds for us."""
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -12,10 +13,10 @@ from torch import Tensor
 
 from samestep.errors import RunError, SamestepError, UsageError
 from samestep.mesh import shared_memory
-from samestep.mesh.tree import Span
 from samestep.mesh.watch import Watch
 
 T = TypeVar("T")
+RELAY_BYTES = 1 << 22  # that a rank passes through shared memory between two barriers
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -29,7 +30,11 @@ class Axis:
         self.group, self.watch = group, watch
         self.size = dist.get_world_size(group) if group else 1
         self.index = dist.get_rank(group) if group else 0
+        self.via_host = (
+            False  # whether GPU tensors travel as CPU tensors, since NCCL needs a GPU for each rank
+        )
         self._mailbox: shared_memory.Mailbox | None = None
+        self._relay_turn = 0
 
     def share_memory(self, timeout: float) -> None:
         """Use shared memory from now on, if all ranks are on one host and can have it."""
@@ -64,6 +69,8 @@ class Axis:
         """[...] -> [ranks, ...], for tensors of one shape."""
         if self.size == 1:
             return mine[None]
+        if self.via_host and mine.is_cuda:
+            return self.all_gather(mine.cpu()).to(mine.device)
         everyone = mine.new_empty((self.size, *mine.shape))
         if mine.numel():
             rows = _bytes(everyone).view(self.size, -1)
@@ -78,23 +85,77 @@ class Axis:
         """Send consecutive runs of the flat `sent`, of lengths `to_each`, and receive likewise."""
         if self.size == 1:
             received.copy_(sent)
-            return
-        with self._collective():
-            dist.all_to_all_single(received, sent, from_each, to_each, self.group)
+        elif self.via_host and sent.is_cuda:
+            on_host = torch.empty_like(received, device="cpu")
+            self.all_to_all(sent.cpu(), to_each, on_host, from_each)
+            received.copy_(on_host)
+        else:
+            with self._collective():
+                dist.all_to_all_single(received, sent, from_each, to_each, self.group)
 
-    def fill_in(self, flat: Tensor, owned: Sequence[Span]) -> None:
-        """Each rank has written its own span of `flat`; give it everyone else's."""
-        if self.group is None:
-            return
+    def scatter_runs(self, flat: Tensor, lengths: list[int], senders: list[bool]) -> Callable[[], Tensor]:
+        """Start sending run i of `flat` to rank i: a reduce-scatter that leaves the adding to the caller.
+
+        A rank that is not among the `senders` passes an empty `flat`. The result waits, and returns what
+        arrived as [senders, this rank's length].
+        """
+        if self.via_host and flat.is_cuda:
+            on_host = self.scatter_runs(flat.cpu(), lengths, senders)
+            return lambda: on_host().to(flat.device)
+        received = flat.new_empty(sum(senders), lengths[self.index])
+        to_each = [length * senders[self.index] for length in lengths]
+        from_each = [lengths[self.index] * sends for sends in senders]
+        pending = []
+        if not self._relayed(flat.split(to_each), received.view(-1).split(from_each), max(lengths)):
+            with self._collective():
+                pending.append(
+                    dist.all_to_all_single(received.view(-1), flat, from_each, to_each, self.group, True)
+                )
+        return functools.partial(self._finish, pending, received)
+
+    def gather_runs(self, flat: Tensor, lengths: list[int]) -> Callable[[], Tensor]:
+        """Start an all-gather in place: rank i has written run i of `flat`. The result waits for the rest."""
+        if self.via_host and flat.is_cuda:
+            on_host = self.gather_runs(flat.cpu(), lengths)
+            return lambda: flat.copy_(on_host())
+        runs, pending = flat.split(lengths), []
+        if self.group and len(flat) and not self._relayed([runs[self.index]] * self.size, runs, max(lengths)):
+            with self._collective():
+                for source, run in zip(dist.get_process_group_ranks(self.group), runs, strict=True):
+                    pending += [dist.broadcast(run, source, self.group, async_op=True)] if len(run) else []
+        return functools.partial(self._finish, pending, flat)
+
+    def _finish(self, pending: list[Any], result: Tensor) -> Tensor:
         with self._collective():
-            sources = dist.get_process_group_ranks(self.group)
-            pending = [
-                dist.broadcast(flat[start:stop], source, self.group, async_op=True)
-                for source, (start, stop) in zip(sources, owned, strict=True)
-                if stop > start
-            ]
             for work in pending:
-                work.wait()
+                work.wait()  # with NCCL the stream waits, and not the host
+        return result
+
+    @functools.cached_property
+    def _relay(self) -> Tensor | None:
+        """Bytes [2, sender, receiver, n]. Used in turn, so that a rank may write while others still read."""
+        slot = max(RELAY_BYTES // self.size // 64, 1024) * 64
+        shared = self.shared(2 * self.size**2 * slot, torch.uint8, torch.device("cpu"))
+        return None if shared is None else shared.view(2, self.size, self.size, slot)
+
+    def _relayed(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], longest: int) -> bool:
+        """An all-to-all through shared memory, if there is any. No rank sends a run above `longest`."""
+        if not incoming[0].is_cpu or self._relay is None:
+            return False
+        me, relay = self.index, self._relay.view(incoming[0].dtype)
+        peers, size = [peer for peer in range(self.size) if peer != me], relay.shape[-1]
+        incoming[me].copy_(outgoing[me])
+        for start in range(0, longest, size):
+            self._relay_turn ^= 1
+            slots = relay[self._relay_turn]
+            for peer in peers:
+                piece = outgoing[peer][start : start + size]
+                slots[me, peer, : len(piece)] = piece
+            self.barrier()
+            for peer in peers:
+                piece = incoming[peer][start : start + size]
+                piece.copy_(slots[peer, me, : len(piece)])
+        return True
 
     def gather_json(self, value: Any) -> list[Any]:
         """Every rank's value. JSON and not pickle, so that a peer's bytes are never run."""

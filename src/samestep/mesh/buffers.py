@@ -1,4 +1,4 @@
-"""Large buffers that ranks exchange every step: in place through shared memory, or by the backend."""
+"""An all-to-all that is repeated every step: in place through shared memory, or by the backend."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -7,28 +7,6 @@ import torch
 from torch import Tensor
 
 from samestep.mesh.axis import Axis
-from samestep.mesh.tree import Span
-
-
-class Replicated:
-    """A flat tensor that all ranks read, each span of which has one writer.
-
-    In shared memory there is one copy, so a rank may write only once a later collective has shown
-    that all have finished reading.
-    """
-
-    def __init__(self, axis: Axis, owned: Sequence[Span], dtype: torch.dtype, device: torch.device) -> None:
-        self.axis, self.owned = axis, owned
-        shared = axis.shared(owned[-1][1], dtype, device)
-        self.is_shared = shared is not None
-        self.flat = torch.zeros(owned[-1][1], dtype=dtype, device=device) if shared is None else shared
-        self.mine = self.flat[slice(*owned[axis.index])]
-
-    def publish(self) -> None:
-        if self.is_shared:
-            self.axis.barrier()
-        else:
-            self.axis.fill_in(self.flat, self.owned)
 
 
 class Channel:

@@ -7,12 +7,18 @@ import math
 import os
 import platform
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from samestep.errors import UsageError
+
+# Raised, for a type of device, by any commit whose kernels round differently. Release 7a89e27 recorded none: it is 1.
+ARITHMETIC = {"cpu": 1, "cuda": 2}
 
 
 def cores() -> int:
@@ -43,8 +49,17 @@ def memory(device: str) -> int:
 
 
 def device_type(wanted: str) -> str:
-    # Counting devices does not start CUDA, which `is_available` would.
-    gpus = torch.cuda.device_count()
+    if wanted == "cpu":
+        return wanted
+    # Counting devices does not start CUDA, which would spoil a later fork.
+    if gpus := torch.cuda.device_count():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            if not torch.cuda.is_available():
+                cause = " ".join(str(caught[0].message).split()) if caught else "no reason was given"
+                raise UsageError(
+                    f"torch sees a GPU but cannot use it ({cause}); update the driver, or use --device cpu"
+                )
     if wanted == "cuda" and not gpus:
         raise UsageError("--device cuda was given, but torch sees no GPU; use --device cpu")
     return wanted if wanted != "auto" else "cuda" if gpus else "cpu"
@@ -88,7 +103,29 @@ def describe(device: torch.device) -> dict[str, str | int]:
         # Virtual machines give many generations one name.
         generation = ".".join(_cpuinfo()[key] for key in ("cpu family", "model") if key in _cpuinfo())
         model = " ".join(filter(None, (name, generation, torch.backends.cpu.get_cpu_capability())))
-    return {"device": model, "torch": str(torch.__version__), "threads": torch.get_num_threads()}
+    facts: dict[str, str | int] = {
+        "device": model,
+        "torch": str(torch.__version__),
+        "threads": torch.get_num_threads(),
+    }
+    facts["arithmetic"] = ARITHMETIC[device.type]
+    if device.type == "cuda":
+        tf32 = (
+            torch.backends.cuda.matmul.fp32_precision == "tf32"
+            or os.environ.get("NVIDIA_TF32_OVERRIDE") == "1"
+        )
+        facts |= {"tf32": tf32, "cublas": os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")}
+    return facts
+
+
+def platform_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """A phrase for each fact that differs. One that was not recorded is not known to, except `arithmetic`."""
+    before = {"arithmetic": 1, **before}
+    return [
+        f"{key} was {before[key]}, now {value}"
+        for key, value in now.items()
+        if before.get(key, value) != value
+    ]
 
 
 def pin(device: torch.device, threads: int) -> None:
@@ -100,6 +137,14 @@ def pin(device: torch.device, threads: int) -> None:
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.backends.cudnn.benchmark = False
+
+
+def forbid_tf32() -> None:
+    """Keep fp32 products in fp32 on a GPU, whatever the environment asks for. Must precede the first product."""
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+    os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
 
 
 @contextlib.contextmanager
@@ -136,8 +181,40 @@ def generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
-def clock(device: torch.device) -> float:
-    """The time once the device has caught up. For places where the host is about to wait anyway."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
+def upload(source: Tensor, into: Tensor) -> Tensor:
+    """Copy a CPU tensor to a device. Through pinned memory, a GPU's copy waits for neither side."""
+    return into.copy_(source.pin_memory() if into.is_cuda else source, non_blocking=True)
+
+
+def download(source: Tensor) -> Callable[[], Tensor]:
+    """Queue a copy to the CPU. The result waits for it, and for nothing that was queued later."""
+    if not source.is_cuda:
+        return lambda: source
+    copy, done = source.to("cpu", non_blocking=True), torch.cuda.Event()
+    done.record()
+
+    def wait() -> Tensor:
+        done.synchronize()
+        return copy
+
+    return wait
+
+
+class Stopwatch:
+    """Adds up the time spent in `with` blocks, by the GPU's clock or the host's."""
+
+    def __init__(self, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
+        self._marks: list[Any] = []
+
+    def _mark(self, *_: object) -> None:
+        self._marks.append(torch.cuda.Event(enable_timing=True) if self._on_gpu else time.perf_counter())
+        if self._on_gpu:
+            self._marks[-1].record()
+
+    __enter__ = __exit__ = _mark
+
+    def read(self) -> float:
+        """Seconds since the last reading. A GPU must have got past those blocks."""
+        laps, self._marks = zip(self._marks[::2], self._marks[1::2], strict=True), []
+        return sum(start.elapsed_time(stop) / 1e3 if self._on_gpu else stop - start for start, stop in laps)

@@ -1,6 +1,7 @@
 """The ranks of a job, arranged as data-parallel × tensor-parallel."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -47,18 +48,19 @@ class Mesh:
 
 @contextlib.contextmanager
 def connect(
-    device_type: str = "cpu",
+    device: str | torch.device = "cpu",
     *,
     tp: int = 1,
     threads: int = 1,
     timeout: float = 600,
     shared_memory: bool = True,
 ) -> Iterator[Mesh]:
-    """Join the job that started this process, or stand alone if none did."""
-    job = current_job()
-    device = (
-        torch.device("cuda", job.local_rank if job else 0) if device_type == "cuda" else torch.device("cpu")
-    )
+    """Join the job that started this process, or stand alone if none did. "cuda" means this rank's own GPU."""
+    job, device = current_job(), torch.device(device)
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", (job.local_rank if job else 0) % torch.cuda.device_count())
+    if job and job.size == job.local_size:
+        os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # its monitor would listen on port 28028
     hardware.pin(device, threads)
     ours = not dist.is_initialized()
     if ours and (job is None or job.size == 1):
@@ -84,11 +86,15 @@ def connect(
         joined = Axis(next(g for g, ranks in zip(groups, members, strict=True) if rank in ranks), watch)
         if all(joined.gather_json(shared_memory)):
             joined.share_memory(timeout)
+        if device.type == "cuda":
+            # NCCL refuses two ranks on one GPU, unless NCCL_HOSTID puts them on different hosts.
+            gpu = f"{torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID')}"
+            joined.via_host = len(set(joined.gather_json(gpu))) < joined.size
         return joined
 
     try:
         world = axis([list(range(size))])
-        Mesh(device, world).require_agreement({"--tp": tp, "--device": device_type})
+        Mesh(device, world).require_agreement({"--tp": tp, "--device": device.type})
         if tp in (1, size):
             mesh = Mesh(device, world, dp=world) if tp == 1 else Mesh(device, world, tp=world)
         else:

@@ -1,4 +1,4 @@
-"""Where every element lives: flat buffers of fixed-size blocks, dealt out to the ranks."""
+"""Where every element lives: flat buffers of fixed-size blocks, in buckets that the ranks share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from samestep.mesh.shard import Shard
-from samestep.mesh.tree import Span, split_evenly
+from samestep.mesh.tree import split_evenly
 
 # Slices start and shards are cut on block edges, so that no block's norm, and no vectorised kernel's
 # scalar tail, depends on the layout.
@@ -37,33 +37,51 @@ class FlatShard:
         return flat[self.offset : self.offset + self.shard.numel]
 
 
-class Partition:
-    """The same table on every rank, for all ranks.
+@dataclass(frozen=True)
+class Bucket:
+    """Neighbouring tensors of a rank's flat buffer that are exchanged together. Each rank owns one run of it."""
 
-    A rank *computes* with the slices of its tensor-parallel index, *owns* a run of them whose gradient
-    it finishes, and *updates* that run under ZeRO or else all of them.
+    places: range  # of its shards in `Partition.computed`
+    span: slice  # of the flat buffer
+    lengths: list[int]  # of the run that each data-parallel rank owns
+    owned: slice  # this rank's run, in the flat buffer
+    updated: slice  # the same run, in the buffers that this rank's optimizer updates
+
+
+class Partition:
+    """Which rank holds which elements. Every rank builds the same table, for all ranks.
+
+    A rank *computes* with the slices of its tensor-parallel index, and *owns* a run of each bucket, whose
+    gradient it finishes. Under ZeRO it *updates* those runs, laid end to end, and otherwise all that it
+    computes with. `bucket_of` gives each tensor's bucket; by default there is one.
     """
 
-    def __init__(self, tensors: Sequence[Shard], dp: int = 1, tp: int = 1, zero: bool = False) -> None:
+    def __init__(
+        self, tensors: Sequence[Shard], dp: int = 1, tp: int = 1, zero: int = 0, bucket_of: Sequence[int] = ()
+    ) -> None:
         self.tensors, self.dp, self.tp, self.zero = list(tensors), dp, tp, zero
         self.first_blocks: list[int] = []  # of each tensor
         self.blocks = 0
-        everything = []
+        buckets: list[list[FlatShard]] = [[] for _ in range(max(bucket_of, default=0) + 1)]
         for index, tensor in enumerate(tensors):
             self.first_blocks.append(self.blocks)
             for shard in tensor.all_slices():
-                everything.append(FlatShard(shard, 0, index, self.blocks))
+                buckets[bucket_of[index] if bucket_of else 0].append(FlatShard(shard, 0, index, self.blocks))
                 self.blocks += blocks_in(shard.numel)
-        # Slice by slice, which puts q, k and v side by side for one product.
-        everything.sort(key=lambda part: part.shard.slice if part.shard.slices > 1 else -1)
-        self._computed: list[list[FlatShard]] = []
-        for column in range(tp):
-            parts, offset = [], 0
-            for part in everything:
-                if part.shard.slices == 1 or part.shard.slice * tp // part.shard.slices == column:
-                    parts.append(replace(part, offset=offset))
-                    offset += part.size
-            self._computed.append(parts)
+        for bucket in buckets:  # slice by slice, which puts q, k and v side by side for one product
+            bucket.sort(key=lambda part: part.shard.slice if part.shard.slices > 1 else -1)
+
+        self._computed: list[list[FlatShard]] = [[] for _ in range(tp)]
+        self._extents: list[list[tuple[range, slice]]] = [[] for _ in range(tp)]  # of each bucket
+        for column, parts in enumerate(self._computed):
+            offset = 0
+            for bucket in buckets:
+                first, start = len(parts), offset
+                for part in bucket:
+                    if part.shard.slices == 1 or part.shard.slice * tp // part.shard.slices == column:
+                        parts.append(replace(part, offset=offset))
+                        offset += part.size
+                self._extents[column].append((range(first, len(parts)), slice(start, offset)))
 
     @property
     def ranks(self) -> range:
@@ -74,39 +92,40 @@ class Partition:
         return self._computed[rank % self.tp]
 
     def numel(self, rank: int) -> int:
-        return sum(part.size for part in self.computed(rank))
+        return self._extents[rank % self.tp][-1][1].stop
 
-    def owners(self, rank: int) -> list[Span]:
-        """The run of that buffer that each rank on its data-parallel axis owns."""
-        return [
-            (start * BLOCK, stop * BLOCK) for start, stop in split_evenly(self.numel(rank) // BLOCK, self.dp)
-        ]
+    def buckets(self, rank: int) -> list[Bucket]:
+        buckets, end = [], 0
+        for places, span in self._extents[rank % self.tp]:
+            runs = split_evenly((span.stop - span.start) // BLOCK, self.dp)
+            lengths = [(stop - start) * BLOCK for start, stop in runs]
+            owned = slice(*(span.start + edge * BLOCK for edge in runs[rank // self.tp]))
+            start, end = end, end + lengths[rank // self.tp]
+            buckets.append(Bucket(places, span, lengths, owned, slice(start, end) if self.zero else owned))
+        return buckets
 
-    def owned_span(self, rank: int) -> Span:
-        return self.owners(rank)[rank // self.tp]
-
-    def updated_span(self, rank: int) -> Span:
-        return self.owned_span(rank) if self.zero else (0, self.numel(rank))
+    def updated_numel(self, rank: int) -> int:
+        return self.buckets(rank)[-1].updated.stop if self.zero else self.numel(rank)
 
     def updated(self, rank: int) -> list[FlatShard]:
-        """What the rank's optimizer updates. Offsets count from the start of `updated_span`."""
-        return self._cut(rank, self.updated_span(rank))
+        """What the rank's optimizer updates, at its offsets in the master weights."""
+        return self._owned(rank) if self.zero else self.computed(rank)
 
     def counted(self, rank: int) -> list[FlatShard]:
         """What the rank answers for in norms and checkpoints, with the same offsets as `updated`.
 
         Over all ranks this is every element once: of a replicated tensor only the first copy counts.
         """
-        owned = self._cut(rank, self.owned_span(rank))
-        return [part for part in owned if part.shard.slices > 1 or rank % self.tp == 0]
+        return [part for part in self._owned(rank) if part.shard.slices > 1 or rank % self.tp == 0]
 
-    def _cut(self, rank: int, span: Span) -> list[FlatShard]:
-        origin, parts = self.updated_span(rank)[0], []
-        for part in self.computed(rank):
-            start, stop = max(span[0] - part.offset, 0), min(span[1] - part.offset, part.shard.numel)
-            if start < stop:
-                shard = replace(part.shard, run=(start, stop))
-                parts.append(
-                    FlatShard(shard, part.offset + start - origin, part.tensor, part.block + start // BLOCK)
-                )
+    def _owned(self, rank: int) -> list[FlatShard]:
+        parts, computed = [], self.computed(rank)
+        for bucket in self.buckets(rank):
+            shift = bucket.updated.start - bucket.owned.start
+            for part in (computed[place] for place in bucket.places):
+                start = max(bucket.owned.start - part.offset, 0)
+                stop = min(bucket.owned.stop - part.offset, part.shard.numel)
+                if start < stop:
+                    shard, block = replace(part.shard, run=(start, stop)), part.block + start // BLOCK
+                    parts.append(FlatShard(shard, part.offset + start + shift, part.tensor, block))
         return parts

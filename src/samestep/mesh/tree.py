@@ -7,10 +7,14 @@ it. Its shape depends on n alone, so a sum has the same bits whoever adds which 
 from collections.abc import Callable, Mapping
 from itertools import pairwise
 from operator import add
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 T = TypeVar("T")
 Span = tuple[int, int]  # leaves start..stop-1
+Terms: TypeAlias = "Tensor | tuple[Terms, Terms]"  # a sum that is still to be done, with its brackets
 
 
 def halves(span: Span) -> tuple[Span, Span]:
@@ -44,6 +48,11 @@ def tree_sum(nodes: Mapping[Span, T], span: Span, plus: Callable[[T, T], T] = ad
         return nodes[span]
     left, right = halves(span)
     return plus(tree_sum(nodes, left, plus), tree_sum(nodes, right, plus))
+
+
+def bracketed(nodes: Mapping[Span, Terms], span: Span) -> Terms:
+    """What `tree_sum` would add, as nested pairs, for a kernel to add in one pass."""
+    return tree_sum(nodes, span, lambda left, right: (left, right))
 
 
 def buffers_for(run: Span, count: int) -> int:

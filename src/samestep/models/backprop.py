@@ -13,7 +13,7 @@ class Backprop(Objective):
     single_backward = True
 
     def __init__(self, model: Transformer) -> None:
-        self.model = model
+        self.model, self.capturable = model, not model.ops.waits_for_device
 
     def gradients(self, batch: MicroBatch) -> Mapping[str, Tensor | float]:
         loss = self.loss(batch)

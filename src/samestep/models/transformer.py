@@ -1,4 +1,7 @@
-"""A decoder with the tensors and names of Hugging Face's Qwen3. Without QK-norm it is Llama."""
+"""A decoder with the tensors and names of Hugging Face's Qwen3. Without QK-norm it is Llama.
+
+Activations are [tokens, dim], a micro-batch's rows one after the other. `ops/reference.py` defines each operation.
+"""
 
 import functools
 from typing import Any
@@ -6,18 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.models.attention import Rotation, attention, rotation
+from samestep.mesh.slices import UNSLICED
 from samestep.models.base import LanguageModel
 from samestep.models.config import TransformerConfig
-from samestep.models.kernels import linear, rms_norm, swiglu
 from samestep.models.recompute import recompute
-from samestep.models.vocabulary import Unsliced, cross_entropy, lookup
+from samestep.ops.attention import Heads, Rotary
+from samestep.ops.reference import Ops
 
-# The dim along which `--slices` cuts each matrix. Everything else is replicated.
-SLICED_DIMS = {
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "embed_tokens", "lm_head"), 0),
-    **dict.fromkeys(("o_proj", "down_proj"), 1),
-}
+Cache = dict[Any, Any]  # for sampling: each attention's keys and values so far, and their "length"
 
 
 class Weight(nn.Module):
@@ -28,10 +27,20 @@ class Weight(nn.Module):
         self.weight = nn.Parameter(torch.empty(shape))
 
 
+class RMSNorm(Weight):
+    def __init__(self, config: TransformerConfig, ops: Ops) -> None:
+        super().__init__(config.dim)
+        self.eps, self.ops = config.norm_eps, ops
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.ops.rms_norm(x, self.weight, self.eps)
+
+
 class Attention(nn.Module):
-    def __init__(self, config: TransformerConfig, flash: bool) -> None:
+    def __init__(self, config: TransformerConfig, ops: Ops) -> None:
         super().__init__()
-        self.config, self.flash = config, flash
+        self.config, self.ops = config, ops
+        self.heads = Heads(config.heads, config.kv_heads, config.head_dim, config.norm_eps)
         self.q_proj = Weight(config.heads * config.head_dim, config.dim)
         self.k_proj = Weight(config.kv_heads * config.head_dim, config.dim)
         self.v_proj = Weight(config.kv_heads * config.head_dim, config.dim)
@@ -39,89 +48,79 @@ class Attention(nn.Module):
         if config.qk_norm:
             self.q_norm, self.k_norm = Weight(config.head_dim), Weight(config.head_dim)
 
-    def forward(self, x: Tensor, rotate: Rotation, cache: dict[Any, Any] | None = None) -> Tensor:
+    def forward(self, x: Tensor, rotate: Rotary, cache: Cache | None = None) -> Tensor:
         gains = (self.q_norm.weight, self.k_norm.weight) if self.config.qk_norm else ()
-        return self.heads(x, *gains, rotate=rotate, cache=cache)
+        return self.attend(x, *gains, rotate=rotate, cache=cache)
 
-    def heads(
-        self, x: Tensor, *gains: Tensor, rotate: Rotation, cache: dict[Any, Any] | None = None
-    ) -> Tensor:
-        """[tokens, dim] -> [tokens, dim], given the QK-norm's gains, which all heads share."""
-        qkv = linear(x, self.q_proj.weight, self.k_proj.weight, self.v_proj.weight)
+    def attend(self, x: Tensor, *gains: Tensor, rotate: Rotary, cache: Cache | None = None) -> Tensor:
+        """The QK-norm's gains are arguments because tensor parallelism shares them among slices."""
+        qkv = self.ops.linear(x, self.q_proj.weight, self.k_proj.weight, self.v_proj.weight)
         past = None if cache is None else cache.setdefault(self, [])
-        return linear(attention(qkv, gains, rotate, self.config, self.flash, past), self.o_proj.weight)
+        return self.ops.linear(self.ops.attention(qkv, gains, rotate, self.heads, past), self.o_proj.weight)
 
 
 class FeedForward(nn.Module):
-    def __init__(self, dim: int, columns: int) -> None:
+    def __init__(self, dim: int, columns: int, ops: Ops) -> None:
         super().__init__()
+        self.ops = ops
         self.gate_proj, self.up_proj = Weight(columns, dim), Weight(columns, dim)
         self.down_proj = Weight(dim, columns)
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(swiglu(linear(x, self.gate_proj.weight, self.up_proj.weight)), self.down_proj.weight)
-
-
-class RMSNorm(Weight):
-    def __init__(self, config: TransformerConfig) -> None:
-        super().__init__(config.dim)
-        self.eps = config.norm_eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps)
+        both = self.ops.linear(x, self.gate_proj.weight, self.up_proj.weight)
+        return self.ops.linear(self.ops.swiglu(both), self.down_proj.weight)
 
 
 class Block(nn.Module):
-    def __init__(self, config: TransformerConfig, flash: bool) -> None:
+    def __init__(self, config: TransformerConfig, ops: Ops) -> None:
         super().__init__()
-        self.dropout = config.dropout
-        self.input_layernorm = RMSNorm(config)
-        self.self_attn: nn.Module = Attention(config, flash)
-        self.post_attention_layernorm = RMSNorm(config)
-        self.mlp: nn.Module = FeedForward(config.dim, config.ffn)
+        self.dropout, self.ops = config.dropout, ops
+        self.input_layernorm = RMSNorm(config, ops)
+        self.self_attn: nn.Module = Attention(config, ops)
+        self.post_attention_layernorm = RMSNorm(config, ops)
+        self.mlp: nn.Module = FeedForward(config.dim, config.ffn, ops)
 
     def forward(
-        self, x: Tensor, rotate: Rotation, kept: Tensor | None = None, cache: dict[Any, Any] | None = None
+        self, x: Tensor, rotate: Rotary, kept: Tensor | None = None, cache: Cache | None = None
     ) -> Tensor:
         """`kept` is dropout's mask for both branches, [2, tokens, dim]."""
         branch = self.self_attn(self.input_layernorm(x), rotate, cache)
-        x = x + (branch if kept is None else branch * kept[0] / (1 - self.dropout))
+        x = x + (branch if kept is None else self.ops.dropout(branch, kept[0], self.dropout))
         branch = self.mlp(self.post_attention_layernorm(x))
-        return x + (branch if kept is None else branch * kept[1] / (1 - self.dropout))
+        return x + (branch if kept is None else self.ops.dropout(branch, kept[1], self.dropout))
 
 
 class Table(Weight):
     """The embedding or the output head, [vocab, dim]."""
 
-    def __init__(self, config: TransformerConfig) -> None:
+    def __init__(self, config: TransformerConfig, ops: Ops) -> None:
         super().__init__(config.vocab_size, config.dim)
+        self.ops = ops
 
-    def forward(self, ids: Tensor, sparse: bool) -> Tensor:
-        return lookup(self.weight, ids, sparse)
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.ops.embedding(self.weight, ids)
 
     def loss(self, x: Tensor, targets: Tensor) -> Tensor:
-        return cross_entropy(x, [self.weight], targets, len(self.weight), Unsliced())
+        return self.ops.cross_entropy(x, [self.weight], targets, len(self.weight), UNSLICED)
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: TransformerConfig, flash: bool) -> None:
+    def __init__(self, config: TransformerConfig, ops: Ops) -> None:
         super().__init__()
-        self.embed_tokens: Any = Table(config)
-        self.layers = nn.ModuleList(Block(config, flash) for _ in range(config.layers))
-        self.norm = RMSNorm(config)
+        self.embed_tokens: Any = Table(config, ops)
+        self.layers = nn.ModuleList(Block(config, ops) for _ in range(config.layers))
+        self.norm = RMSNorm(config, ops)
 
 
 class Transformer(LanguageModel):
     kind = "transformer"
     config: TransformerConfig
 
-    def __init__(
-        self, config: TransformerConfig, *, flash: bool = True, recompute: bool = False, sparse: bool = False
-    ) -> None:
+    def __init__(self, config: TransformerConfig, ops: Ops | None = None, *, recompute: bool = False) -> None:
         super().__init__()
-        self.config, self.recompute, self.sparse = config, recompute, sparse
-        self.model = Decoder(config, flash)
-        self.lm_head: Any = None if config.tie else Table(config)
+        self.config, self.ops, self.recompute = config, ops or Ops(flash=True), recompute
+        self.model = Decoder(config, self.ops)
+        self.lm_head: Any = None if config.tie else Table(config, self.ops)
 
     def initial(self, name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         if len(shape) == 1:
@@ -138,15 +137,15 @@ class Transformer(LanguageModel):
     def head(self) -> Any:
         return self.model.embed_tokens if self.config.tie else self.lm_head
 
-    def hidden(self, ids: Tensor, cache: dict[Any, Any] | None = None) -> Tensor:
+    def hidden(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
         """[rows, length] -> [rows × length, dim]."""
         config, start = self.config, cache.get("length", 0) if cache else 0
-        x = self.model.embed_tokens(ids.reshape(-1), self.sparse)
-        rotate = rotation(start, start + ids.shape[1], config.head_dim, config.rope_theta, x.dtype, x.device)
+        x = self.model.embed_tokens(ids.reshape(-1))
+        rotate = self.ops.rotary(start, start + ids.shape[1], config.head_dim, config.rope_theta, x)
         for block in self.model.layers:
             # Drawn outside the block, so that recomputing or compiling it cannot change the mask.
             noisy = self.training and config.dropout > 0
-            kept = torch.rand((2, *x.shape), device=x.device) >= config.dropout if noisy else None
+            kept = self.ops.dropout_mask((2, *x.shape), config.dropout, x.device) if noisy else None
             if self.recompute and x.requires_grad:
                 x = recompute(functools.partial(block, rotate=rotate, kept=kept, cache=None), x)
             else:
@@ -156,11 +155,11 @@ class Transformer(LanguageModel):
         return self.model.norm(x)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return linear(self.hidden(ids), self.head.weight).view(*ids.shape, -1)
+        return self.ops.linear(self.hidden(ids), self.head.weight).view(*ids.shape, -1)
 
     def loss(self, ids: Tensor, targets: Tensor) -> Tensor:
         """Cross-entropy summed over the targets that are not negative."""
         return self.head.loss(self.hidden(ids), targets.reshape(-1))
 
-    def extend(self, ids: Tensor, cache: dict[Any, Any]) -> Tensor:
-        return linear(self.hidden(ids, cache).view(*ids.shape, -1)[:, -1], self.head.weight)
+    def extend(self, ids: Tensor, cache: Cache) -> Tensor:
+        return self.ops.linear(self.hidden(ids, cache).view(*ids.shape, -1)[:, -1], self.head.weight)

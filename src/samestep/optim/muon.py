@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,9 +9,9 @@ from torch import Tensor
 
 from samestep.mesh.buffers import Channel
 from samestep.mesh.mesh import Mesh
-from samestep.mesh.partition import FlatShard, Partition
-from samestep.mesh.shard import join
-from samestep.optim.base import Optimizer
+from samestep.mesh.partition import FlatShard
+from samestep.mesh.shard import Shard, join
+from samestep.optim.base import HeldWeights, Optimizer
 from samestep.optim.config import OptimConfig
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
@@ -86,17 +85,9 @@ class Muon(Optimizer):
 
     kinds = ("momentum",)
 
-    def __init__(
-        self,
-        config: OptimConfig,
-        mesh: Mesh,
-        partition: Partition,
-        master: Tensor,
-        tensors: set[int],
-        dtype: torch.dtype,
-    ) -> None:
-        super().__init__(config, mesh, partition, master, tensors)
-        self.dtype = dtype
+    def __init__(self, config: OptimConfig, held: HeldWeights, tensors: set[int]) -> None:
+        super().__init__(config, held, tensors)
+        mesh, partition, dtype = held.mesh, held.partition, held.rounded.dtype
         assigned = assign_batches(
             {tensor: partition.tensors[tensor].full_shape for tensor in tensors}, mesh.size
         )
@@ -114,19 +105,27 @@ class Muon(Optimizer):
         for part, view in self._back.sent:
             self._leaving[part.tensor].append((part.shard, view))
 
-    def step(self, gradient: Tensor, lr: float, counts: Sequence[int]) -> None:
+    def coefficients(self, tensor: Shard, lr: float, count: int) -> tuple[float, ...]:
+        return 1 - lr * self.decay(tensor), -(lr * 0.2 * max(tensor.full_shape, default=1) ** 0.5)
+
+    def _nesterov(
+        self, weight: Tensor, gradient: Tensor, average: Tensor, divisor: Tensor, *_: Tensor
+    ) -> None:
         momentum = self.config.momentum or 0.0
-        for part, place in zip(self.parts, self.places, strict=True):
-            if counts[part.tensor]:
-                average = place.padded(self.state["momentum"]).lerp_(part.padded(gradient), 1 - momentum)
-                part.padded(gradient).lerp_(average, momentum)
+        gradient.div_(divisor).lerp_(average.lerp_(gradient, 1 - momentum), momentum)
+
+    def _descend(self, weight: Tensor, direction: Tensor, _: Tensor, kept: Tensor, rate: Tensor) -> None:
+        weight.mul_(kept).addcmul_(direction, rate)
+
+    def step(self, gradient: Tensor, coefficients: Tensor) -> None:
+        self.apply(self._nesterov, gradient, coefficients, last=False)
         for part, view in self._out.sent:
             view.copy_(part.values(gradient))
         self._out.channel.send()
 
         for batch in self._batches:
-            shape = self.partition.tensors[batch[0]].full_shape
-            matrices = self.master.new_empty((len(batch), *shape), dtype=self.dtype)
+            shape = self.held.partition.tensors[batch[0]].full_shape
+            matrices = self.held.rounded.new_empty((len(batch), *shape))
             for tensor, matrix in zip(batch, matrices, strict=True):
                 join(self._arriving[tensor], matrix)
             for tensor, matrix in zip(batch, orthogonalise(matrices).contiguous(), strict=True):
@@ -135,10 +134,5 @@ class Muon(Optimizer):
         self._back.channel.send()
 
         for part, view in self._back.received:
-            if counts[part.tensor]:
-                # Through the padded buffer, so that no element falls in a kernel's scalar tail.
-                part.values(gradient).copy_(view)
-                size = lr * 0.2 * max(part.shard.full_shape) ** 0.5
-                part.padded(self.master).mul_(1 - lr * self.decay(part)).add_(
-                    part.padded(gradient), alpha=-size
-                )
+            part.values(gradient).copy_(view)
+        self.apply(self._descend, gradient, coefficients, state=False)

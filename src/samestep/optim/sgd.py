@@ -1,9 +1,8 @@
 """SGD with optional momentum and decoupled weight decay."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
+from samestep.mesh.shard import Shard
 from samestep.optim.base import Optimizer
 
 
@@ -12,10 +11,15 @@ class SGD(Optimizer):
     def kinds(self) -> tuple[str, ...]:  # type: ignore[override]
         return ("momentum",) if self.config.momentum else ()
 
-    def step(self, gradient: Tensor, lr: float, counts: Sequence[int]) -> None:
-        for part, place in zip(self.parts, self.places, strict=True):
-            if counts[part.tensor]:
-                update = part.padded(gradient)
-                if self.config.momentum:
-                    update = place.padded(self.state["momentum"]).mul_(self.config.momentum).add_(update)
-                part.padded(self.master).mul_(1 - lr * self.decay(part)).add_(update, alpha=-lr)
+    def coefficients(self, tensor: Shard, lr: float, count: int) -> tuple[float, ...]:
+        return 1 - lr * self.decay(tensor), -lr
+
+    def step(self, gradient: Tensor, coefficients: Tensor) -> None:
+        self.apply(self._rule, gradient, coefficients)
+
+    def _rule(self, weight: Tensor, gradient: Tensor, *rest: Tensor) -> None:
+        *state, divisor, kept, rate = rest
+        direction = gradient / divisor
+        if self.config.momentum:
+            direction = state[0].mul_(self.config.momentum).add_(direction)
+        weight.mul_(kept).addcmul_(direction, rate)

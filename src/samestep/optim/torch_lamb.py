@@ -10,7 +10,13 @@ from torch import Tensor
 
 from samestep.mesh.axis import Axis
 from samestep.mesh.tree import tree_sum
-from samestep.optim.lamb_rule import BiasCorrection, adam_direction, step_size, trust_ratios
+from samestep.optim.lamb_rule import (
+    BiasCorrection,
+    adam_direction,
+    moment_corrections,
+    step_size,
+    trust_ratios,
+)
 
 
 def _is_dtensor(tensor: Any) -> bool:
@@ -108,9 +114,8 @@ class Lamb(torch.optim.Optimizer):
         moments = _local(state["exp_avg"]), _local(state["exp_avg_sq"])
         # With eps 0, an element that has never had a gradient would be 0 / 0.
         eps = max(group["eps"], torch.finfo(dtype).tiny)
-        direction = adam_direction(
-            _local(gradient).to(dtype), *moments, state["step"], group["betas"], eps, group["bias_correction"]
-        )
+        corrections = moment_corrections(state["step"], group["betas"], group["bias_correction"])
+        direction = adam_direction(_local(gradient).to(dtype), *moments, group["betas"], eps, corrections)
         if group["weight_decay"]:
             direction += _local(parameter).to(dtype) * group["weight_decay"]
         return direction
@@ -140,7 +145,7 @@ class Lamb(torch.optim.Optimizer):
                 ]
             )
             squares = _add_over(squares, self._process_groups if mesh is None else mesh.get_all_groups())
-            ratios = trust_ratios(*squares.view(2, -1).cpu().numpy())
+            ratios = trust_ratios(*squares.view(2, -1).cpu())
             for (parameter, group), direction, ratio in zip(
                 members, directions, ratios.tolist(), strict=True
             ):

@@ -1,44 +1,46 @@
 """From a plan to this rank's model, rule and weights."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from samestep.engine.module import ShardedModule
 from samestep.engine.objective import Objective
-from samestep.engine.slices import Slices
-from samestep.engine.weights import Weights
 from samestep.eqprop.model import EquilibriumTransformer
 from samestep.mesh.mesh import Mesh
-from samestep.mesh.partition import Partition
 from samestep.mesh.shard import Shard
+from samestep.mesh.slices import Slices
 from samestep.models.backprop import Backprop
 from samestep.models.base import LanguageModel
 from samestep.models.compiling import compile_blocks
 from samestep.models.config import TransformerConfig
-from samestep.models.sliced import bind, keep_slices, tensors_of
+from samestep.models.sliced import keep_slices, tensors_of
 from samestep.models.transformer import Transformer
+from samestep.ops.choose import choose_ops
+from samestep.ops.reference import Ops
 from samestep.run.spec import RunSpec
 from samestep.seeds import seed_of
 
 
-def skeleton(spec: RunSpec) -> LanguageModel:
-    """The whole model on the meta device, where it takes no memory."""
+def ops_of(spec: RunSpec) -> Ops:
+    return choose_ops(spec.config.kernels.ops or "tuned", spec.device, bool(spec.config.kernels.flash))
+
+
+def skeleton(spec: RunSpec, ops: Ops | None = None) -> LanguageModel:
+    """The whole model on the meta device, where it takes no memory. By default it has the reference's arithmetic."""
     with torch.device("meta"):
         if isinstance(spec.model, TransformerConfig):
-            config = spec.config
-            flash = bool(config.kernels.flash)
-            return Transformer(spec.model, flash=flash, recompute=config.layout.recompute, sparse=True)
+            return Transformer(spec.model, ops, recompute=spec.config.layout.recompute)
         return EquilibriumTransformer(spec.model)
 
 
 def lay_out(
-    model: LanguageModel, mesh: Mesh, slices: int, dtype: torch.dtype, zero: bool = False
-) -> tuple[Weights, list[nn.Parameter]]:
+    model: LanguageModel, mesh: Mesh, slices: int, dtype: torch.dtype, zero: int = 0
+) -> ShardedModule:
     """Cut a skeleton down to this rank's slices, and make its parameters views of new, unfilled weights."""
-    partition = Partition(tensors_of(model, slices), mesh.dp.size, mesh.tp.size, zero)
+    tensors = tensors_of(model, slices)
     if isinstance(model, Transformer) and slices > 1:
         keep_slices(model, Slices(slices, mesh.tp))
-    weights = Weights(mesh, partition, dtype)
-    return weights, bind(model, weights.views())
+    return ShardedModule(model, mesh, dtype, zero, tensors)
 
 
 def initial(spec: RunSpec, model: LanguageModel, tensor: Shard) -> Tensor:

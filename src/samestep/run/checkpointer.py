@@ -89,19 +89,14 @@ class Checkpointer:
             files.write_text(self.out / name, text)
 
     def _mention_changes(self, platform: dict[str, Any], steps: int) -> None:
-        changes = [
-            f"{key} was {platform.get(key)}, now {now}"
-            for key, now in self.platform.items()
-            if platform.get(key) != now
-        ]
-        if changes:
+        if changes := hardware.platform_changes(platform, self.platform):
             self.warn(
                 f"the platform has changed ({'; '.join(changes)}), so the bits may part from a straight run's"
             )
         config, step = self.spec.config, self.trainer.steps_done
         # The recipe's own record has the threads, since a replay can follow them.
         now = {key: value for key, value in self.platform.items() if key != "threads"}
-        before = {key: platform.get(key, "unknown") for key in now}
+        before = {key: platform.get(key, 1 if key == "arithmetic" else now[key]) for key in now}
         if earlier := record_change(platform.get("earlier", ()), before, now, step):
             self.platform["earlier"] = list(earlier)
         if config.step.steps != steps:
@@ -187,11 +182,9 @@ class Checkpointer:
         trainer, tp = self.trainer, self.trainer.mesh.tp.size
         replicated, sliced = hashlib.sha256(), hashlib.sha256()
         if self.world.size > 1:
-            # Without ZeRO each rank has master weights of its own, which rounding to bf16 would hide.
-            flat = trainer.weights.working if trainer.partition.zero else trainer.weights.master
-            for part in trainer.partition.computed(self.world.index):
+            for part, values in trainer.weights.replicas():
                 digest = replicated if part.shard.slices == 1 else sliced
-                digest.update(part.values(flat).cpu().view(torch.uint8).numpy().data)
+                digest.update(values.cpu().view(torch.uint8).numpy().data)
         finite = math.isfinite(trainer.weights.master.sum().item())
         reports = self.world.gather_json((replicated.hexdigest(), sliced.hexdigest(), finite))
         if not all(report[2] for report in reports):

@@ -1,10 +1,12 @@
 """Starting a run: on ranks of our own, with restarts, or as one rank of torchrun's."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from samestep.data import cache
 from samestep.errors import flag
 from samestep.mesh import hardware
 from samestep.mesh.launch import RankFailed, launch
@@ -23,6 +25,11 @@ from samestep.version import __version__
 def connect_for(spec: RunSpec) -> contextlib.AbstractContextManager[Mesh]:
     layout = spec.config.layout
     hardware.keep_freed_memory()
+    if spec.device == "cuda":
+        hardware.forbid_tf32()
+    # By default torch keeps compiled kernels in the temporary folder, which a restart or a new job empties.
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache.folder() / "compiled"))
+    os.environ.setdefault("TRITON_CACHE_DIR", str(cache.folder() / "compiled" / "triton"))
     return connect(
         spec.device,
         tp=layout.tp,
@@ -85,5 +92,9 @@ def _run_rank(spec: RunSpec, listener: Listener, signals: list[int], launcher: s
             listener.warn(
                 f"rank {odd} runs on {platforms[odd]} and rank 0 on {platforms[0]}: "
                 "on unlike platforms, the bits depend on which rank computes what"
+            )
+        if mesh.world.via_host:
+            listener.warn(
+                "ranks share a GPU, which gives the same bits but is slower than one rank for each GPU"
             )
         return train(Trainer(spec, mesh), listener, signals)

@@ -6,7 +6,7 @@ from samestep.mesh.partition import Partition
 from samestep.mesh.tree import buffers_for, maximal_subtrees, split_evenly
 from samestep.models.config import TransformerConfig
 from samestep.models.sliced import tensors_of
-from samestep.models.vocabulary import CHUNK_ELEMENTS
+from samestep.ops.cpu.vocabulary import CHUNK_ELEMENTS
 from samestep.run import assemble
 from samestep.run.spec import RunSpec
 
@@ -16,8 +16,8 @@ def estimate(spec: RunSpec) -> dict[str, int]:
     config, model = spec.config, assemble.skeleton(spec)
     tp, size = config.layout.tp, 2 if config.kernels.bf16 else 4
     dp = spec.ranks // tp
-    partition = Partition(tensors_of(model, config.step.slices or 1), dp, tp, bool(config.layout.zero))
-    held, updated = partition.numel(0), partition.updated_span(0)[1]
+    partition = Partition(tensors_of(model, config.step.slices or 1), dp, tp, config.layout.zero)
+    held, updated = partition.numel(0), partition.updated_numel(0)
     runs = split_evenly(spec.micro_batches, dp)
     buffers = max(buffers_for(run, spec.micro_batches) for run in runs)
     if dp > 1 and (spec.device == "cuda" or not config.layout.shared_memory):
@@ -53,5 +53,5 @@ def _activations(spec: RunSpec) -> int:
     sliced = (4 * model.heads + 4 * model.kv_heads) * model.head_dim + scores + 4 * model.ffn
     block = 6 * model.dim + sliced // tp
     kept = 2 * block + model.layers * model.dim if config.layout.recompute else (model.layers + 1) * block
-    logits = min(tokens * model.vocab_size, CHUNK_ELEMENTS[spec.device])
+    logits = min(tokens * model.vocab_size, CHUNK_ELEMENTS if spec.device == "cpu" else 1 << 30)
     return tokens * kept + (logits + model.vocab_size * model.dim) // tp

@@ -23,6 +23,7 @@ from samestep.models.backprop import Backprop
 from samestep.models.config import TransformerConfig
 from samestep.models.saved import SavedModel
 from samestep.models.transformer import Transformer
+from samestep.ops.choose import choose_ops, usable_ops
 from samestep.run.assemble import lay_out
 from samestep.run.score_config import ScoreConfig
 from samestep.run.score_text import Span, choose_text, run_settings, target_bytes
@@ -98,14 +99,16 @@ def _load(task: Task, device: torch.device) -> Objective:
     """The whole model, sliced and laid out as a trainer's, but with no gradients or optimizer."""
     saved = task.saved
     slices = saved.recipe.get("slices") or 1
+    name = usable_ops(saved.recipe.get("ops", "tuned"), device.type)
+    ops = choose_ops(name, device.type, saved.recipe.get("flash", True))
     model: Transformer | EquilibriumTransformer
     with torch.device("meta"):
         if isinstance(saved.config, TransformerConfig):
-            model = Transformer(saved.config, flash=saved.recipe.get("flash", True))
+            model = Transformer(saved.config, ops)
         else:
             model = EquilibriumTransformer(saved.config)
-    weights, _ = lay_out(model, Mesh(device), slices, torch.bfloat16 if task.bf16 else torch.float32)
-    weights.fill(lambda tensor: saved.tensor(tensor.name))
+    sharded = lay_out(model, Mesh(device), slices, torch.bfloat16 if task.bf16 else torch.float32)
+    sharded.fill(lambda tensor: saved.tensor(tensor.name))
     # The equilibrium rules differ only in their gradients.
     return Backprop(model) if isinstance(model, Transformer) else make_rule("bptt", model, EqpropConfig(), 0)
 

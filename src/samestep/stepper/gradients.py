@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.engine.reducer import Reducer
+from samestep.engine.zero1 import LocalReducer
 from samestep.errors import UsageError
 from samestep.mesh.mesh import Mesh
 from samestep.mesh.partition import Partition
@@ -45,7 +45,7 @@ class Gradients:
         partition = Partition(shards, mesh.size)
         self._parts = partition.computed(mesh.rank)
         carriers: Any = self._carriers
-        self._reducer = Reducer(mesh, partition, carriers, micro_batches, sums=2)
+        self._reducer = LocalReducer(mesh, partition, carriers, micro_batches, sums=2)
         self._graph_checked = False
         self._metrics: list[Row] = []
         self._sparse_dims: list[float] = []
@@ -85,7 +85,7 @@ class Gradients:
         self._reducer.accumulate(leaf)
         reduced = self._reducer.reduce([buffers.others_changed, bool(self._metrics), *self._sparse_dims])
         (loss, count), (others_changed, has_metrics, *sparse_dims) = (
-            reduced.totals,
+            reduced.totals.tolist(),
             map(max, zip(*reduced.flags, strict=True)),
         )
         metrics: Any = means(self.mesh, self._metrics) if has_metrics else {}

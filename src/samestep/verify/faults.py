@@ -21,11 +21,11 @@ class Faulty(Trainer):
         self._fault = fault if mesh.dp.size > 1 else None
         if self._fault == "sampler-seed":
             seed = self.config.step.seed + mesh.dp.index
-            self.source = BatchSource(self.source.windows, self.source.batch, seed)
+            self.source = BatchSource(spec.split()[0], self.source.batch, seed)
 
     def micro_batch(self, step: int, index: int) -> MicroBatch:
         if self._fault == "same-samples":
-            index -= self.reducer.runs[self.mesh.dp.index][0]
+            index -= self.reducer.mine.start
         return super().micro_batch(step, index)
 
     def compute(self, step: int, index: int) -> list[Tensor | float]:
@@ -33,7 +33,7 @@ class Faulty(Trainer):
             return [0.0] * len(self.rule.sums)
         return super().compute(step, index)
 
-    def gradient(self, step: int, flags: Sequence[float]) -> Reduced:
+    def gradient(self, step: int, flags: Sequence[float] = ()) -> Reduced:
         reduced = super().gradient(step, flags)
         if self._fault == "sum-for-mean":
             reduced.gradient.mul_(self.mesh.dp.size)

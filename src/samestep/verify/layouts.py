@@ -19,7 +19,7 @@ REFERENCE_COPIES = 12  # fp32 copies of the model that following a run takes
 class Layout:
     ranks: int = 1
     tp: int = 1
-    zero: Literal[0, 1] = 1
+    zero: Literal[0, 1, 2, 3] = 1
     recompute: bool = False
     shared_memory: bool = True
 
@@ -34,7 +34,11 @@ class Layout:
 
     @property
     def flags(self) -> str:
-        others = {f"--tp {self.tp}": self.tp > 1, "--zero 0": not self.zero, "--recompute": self.recompute}
+        others = {
+            f"--tp {self.tp}": self.tp > 1,
+            f"--zero {self.zero}": self.zero != 1,
+            "--recompute": self.recompute,
+        }
         others["--no-shared-memory"] = not self.shared_memory
         return " ".join([f"--ranks {self.ranks}", *(flag for flag, given in others.items() if given)])
 
@@ -59,7 +63,7 @@ def candidates(spec: RunSpec) -> list[Layout]:
     layouts = [Layout(recompute=True)] if spec.config.step.rule == "backprop" else []
     # Two numbers add up alike in either order, so only a third rank can show a wrong order.
     layouts += [Layout(2), Layout(2, shared_memory=False), BESIDE_DDP, Layout(3 if most > 2 else 2, zero=0)]
-    layouts += [Layout(busiest)]
+    layouts += [Layout(3 if most > 2 else 2, zero=2), Layout(2, zero=3, shared_memory=False), Layout(busiest)]
     widths = [tp for tp in range(2, min(slices, most) + 1) if slices % tp == 0]
     layouts += [Layout(tp, tp) for tp in widths]
     layouts += [Layout(2 * tp, tp, shared_memory=False) for tp in widths[:1]]

@@ -113,7 +113,7 @@ class Followed(Observed):
         self._plain = PlainUpdate(self.config.update, self._parameters, self._loop.model.is_embedding)
         self._mean: dict[str, Tensor] = {}  # our gradient, before clipping
 
-    def gradient(self, step: int, flags: Sequence[float]) -> Reduced:
+    def gradient(self, step: int, flags: Sequence[float] = ()) -> Reduced:
         for name, values in _whole(self.state(self._parts)["weights"]).items():
             self._parameters[name].data.copy_(values)
         if self._loop.rule:
@@ -124,7 +124,7 @@ class Followed(Observed):
 
     def _means(self, reduced: Reduced) -> tuple[float, dict[str, Tensor]]:
         """The loss and its gradient."""
-        totals = dict(zip(self.rule.sums, reduced.totals, strict=True))
+        totals = dict(zip(self.rule.sums, reduced.totals.tolist(), strict=True))
         targets = totals["targets"] or 1
         gradient = _whole((part.shard, part.values(reduced.gradient) / targets) for part in self._parts)
         return totals["loss"] / targets, gradient

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from samestep.engine.objective import MicroBatch
 from samestep.engine.reducer import Reduced
@@ -53,7 +52,7 @@ class Observed(Faulty):
         self._samples.append((index, self.mesh.dp.index, hash_samples(batch)))
         return batch
 
-    def gradient(self, step: int, flags: Sequence[float]) -> Reduced:
+    def gradient(self, step: int, flags: Sequence[float] = ()) -> Reduced:
         self._samples, self._gradient = [], []
         self._sketches.fill(0)
         reduced = super().gradient(step, flags)
@@ -100,9 +99,10 @@ class Observed(Faulty):
         """(tensor, slice, hash) of all the weights on this rank, most of which other ranks have too."""
         if self.mesh.size == 1:
             return []
-        flat: Tensor = self.weights.working if self.partition.zero else self.weights.master
-        parts = self.partition.computed(self.mesh.rank)
-        return [(part.tensor, part.shard.slice, hash_of(part.values(flat), part.block)) for part in parts]
+        return [
+            (part.tensor, part.shard.slice, hash_of(flat, part.block))
+            for part, flat in self.weights.replicas()
+        ]
 
 
 def _stray(copies: list[Any]) -> tuple[int, int] | None:

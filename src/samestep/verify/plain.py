@@ -1,7 +1,7 @@
 """The references' gradient: an ordinary accumulation loop, alone or under `DistributedDataParallel`.
 
-It shares the network's layers, the order of the data and the noise's seeds with samestep. It has no
-slices, flat buffers, tree or fused loss.
+It shares the network's definition, the order of the data and the noise's seeds with samestep. It has no
+tuned kernels, slices, flat buffers, tree or fused loss.
 """
 
 import contextlib
@@ -19,15 +19,16 @@ from samestep.mesh import hardware
 from samestep.mesh.mesh import Mesh
 from samestep.models.base import LanguageModel
 from samestep.models.transformer import Transformer
+from samestep.ops.reference import Ops
 from samestep.run import assemble
 from samestep.run.spec import RunSpec
 from samestep.seeds import seed_of
 
 
 def _network(spec: RunSpec, device: torch.device) -> LanguageModel:
-    model = assemble.skeleton(spec).to_empty(device=device)
+    model = assemble.skeleton(spec, Ops(bool(spec.config.kernels.flash))).to_empty(device=device)
     if isinstance(model, Transformer):
-        model.sparse = model.recompute = False
+        model.recompute = False
     return model
 
 

@@ -1,23 +1,21 @@
-"""Both ends of the vocabulary, for a whole table or for slices of it: look-up and cross-entropy."""
+"""Both ends of the vocabulary: the embedding, and the output head fused with the loss."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from samestep.engine.slices import Unsliced
-from samestep.models.kernels import product
+from samestep.mesh.slices import Slices
+from samestep.ops.cpu.kernels import product
 
-# Logits alive at once, and on CPU how many of them go through softmax together, to stay in cache.
-CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28}
+# Logits alive at once, and how many of them go through softmax together, to stay in cache.
+CHUNK_ELEMENTS = 1 << 25
 CACHE_ELEMENTS = 1 << 17
-# On CPU a bf16 product keeps an fp32 copy of its result, so the head's gradient goes this many ids at a time.
+# A bf16 product keeps an fp32 copy of its result, so the head's gradient goes this many ids at a time.
 HEAD_ROWS = 2048
 
 
-class _Lookup(torch.autograd.Function):
+class Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, ids: Tensor) -> Tensor:
         ctx.save_for_backward(ids)
@@ -39,17 +37,11 @@ class _Lookup(torch.autograd.Function):
         return sparse, None
 
 
-def lookup(table: Tensor, ids: Tensor, sparse: bool) -> Tensor:
-    """[tokens] -> [tokens, dim]. With `sparse`, a large table's gradient holds only the rows seen."""
-    # On a GPU, finding those rows would make the host wait.
-    return _Lookup.apply(table, ids) if sparse and table.is_cpu else F.embedding(ids, table)
-
-
 def _softmax_(logits: Tensor) -> Tensor:
     """Turn logits into probabilities in place, and return their log-sum-exp, [tokens], in fp32 or more."""
     dtype = torch.promote_types(logits.dtype, torch.float32)
     sums = []
-    for rows in logits.split(max(1, CACHE_ELEMENTS // logits.shape[1])) if logits.is_cpu else [logits]:
+    for rows in logits.split(max(1, CACHE_ELEMENTS // logits.shape[1])):
         wide = rows.to(dtype)
         probabilities = wide.softmax(-1)
         sums.append(wide.amax(-1) - probabilities.amax(-1).log())
@@ -62,21 +54,20 @@ def _head_gradient(grad: Tensor, x: Tensor, so_far: Tensor | None) -> Tensor:
     if grad.dtype == torch.float32:
         return product(grad.t(), x) if so_far is None else so_far.add_(product(grad.t(), x))
     total = x.new_empty(grad.shape[1], x.shape[1]) if so_far is None else so_far
-    step = HEAD_ROWS if x.is_cpu else len(total)
-    for rows, columns in zip(total.split(step), grad.split(step, 1), strict=True):
+    for rows, columns in zip(total.split(HEAD_ROWS), grad.split(HEAD_ROWS, 1), strict=True):
         torch.mm(columns.t(), x, out=rows) if so_far is None else rows.addmm_(columns.t(), x)
     return total
 
 
-class _CrossEntropy(torch.autograd.Function):
+class CrossEntropy(torch.autograd.Function):
     """Takes the gradient during the forward pass, chunk by chunk, so that all logits never exist."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, targets: Tensor, vocab_size: int, joint: Unsliced, learning: bool, *heads: Tensor
+        ctx: Any, x: Tensor, targets: Tensor, vocab_size: int, slices: Slices, learning: bool, *heads: Tensor
     ) -> Tensor:
-        chunks = -(-len(x) * vocab_size // CHUNK_ELEMENTS.get(x.device.type, CHUNK_ELEMENTS["cpu"]))
-        starts = joint.starts(vocab_size)
+        chunks = -(-len(x) * vocab_size // CHUNK_ELEMENTS)
+        starts = slices.starts(vocab_size)
         losses, grad_x = [], []
         grad_heads: list[Tensor | None] = [None] * len(heads)
         for tokens, wanted in zip(x.chunk(chunks), targets.chunk(chunks), strict=True):
@@ -86,9 +77,9 @@ class _CrossEntropy(torch.autograd.Function):
                 logits = product(tokens, head.t())  # [tokens, ids of this slice]
                 here = (wanted >= start) & (wanted < start + len(head))
                 # Indexing, since the CPU's scatter makes an fp32 copy of all the bf16 logits.
-                place = torch.arange(len(tokens), device=x.device), (wanted - start).clamp(0, len(head) - 1)
+                place = torch.arange(len(tokens)), (wanted - start).clamp(0, len(head) - 1)
                 held.append((logits, here, place, logits[place], _softmax_(logits)))
-            every = joint.stack([torch.stack([score * here, lse]) for _, here, _, score, lse in held])
+            every = slices.stack([torch.stack([score * here, lse]) for _, here, _, score, lse in held])
             total = every[:, 1].logsumexp(0)
             losses.append((total - every[:, 0].sum(0)) * counted)
             if not learning:
@@ -100,8 +91,9 @@ class _CrossEntropy(torch.autograd.Function):
                 # p - 1 from the fp32 figures: in bf16 it would be all rounding once p is near 1.
                 grad[place] = torch.where(here, (score - total).expm1().to(grad.dtype), grad[place])
                 pieces.append(product(grad, heads[index]))
-                grad_heads[index] = _head_gradient(grad, tokens * counted[:, None], grad_heads[index])
-            grad_x.append(joint.total(pieces) * counted[:, None])
+                if heads[index].requires_grad:
+                    grad_heads[index] = _head_gradient(grad, tokens * counted[:, None], grad_heads[index])
+            grad_x.append(slices.total(pieces) * counted[:, None])
             del held, logits, grad  # before the next chunk's logits are made
         if learning:
             ctx.grads = [torch.cat(grad_x), *grad_heads]
@@ -110,13 +102,6 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
-        if not grad.is_cpu or grad != 1:
-            torch._foreach_mul_(grads, grad)
+        if grad != 1:
+            torch._foreach_mul_([each for each in grads if each is not None], grad)
         return grads[0], None, None, None, None, *grads[1:]
-
-
-def cross_entropy(
-    x: Tensor, heads: Sequence[Tensor], targets: Tensor, vocab_size: int, joint: Unsliced
-) -> Tensor:
-    """The summed loss of [tokens, dim] against [tokens] targets. Negative targets do not count."""
-    return _CrossEntropy.apply(x, targets, vocab_size, joint, torch.is_grad_enabled(), *heads)

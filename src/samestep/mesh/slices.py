@@ -1,4 +1,4 @@
-"""Joining slices by the tree, in both directions."""
+"""Tensor parallelism's collectives: sums over slices along the fixed tree, forward and backward."""
 
 from typing import Any
 
@@ -9,24 +9,8 @@ from samestep.mesh.axis import Axis
 from samestep.mesh.tree import maximal_subtrees, split_evenly, tree_sum
 
 
-class Unsliced:
-    """How slices of the vocabulary are joined, when there is only one."""
-
-    def starts(self, vocab_size: int) -> list[int]:
-        """The first id of each slice that is held here."""
-        return [0]
-
-    def stack(self, held: list[Tensor]) -> Tensor:
-        """[slices, ...] from one tensor for each slice held here."""
-        return held[0][None]
-
-    def total(self, held: list[Tensor]) -> Tensor:
-        """The sum over all slices."""
-        return held[0]
-
-
-class Slices(Unsliced):
-    """`count` slices, dealt in equal runs to the ranks of `axis`."""
+class Slices:
+    """The `count` slices of a layer, shared in equal runs among the ranks of `axis`."""
 
     def __init__(self, count: int, axis: Axis) -> None:
         self.count, self.axis = count, axis
@@ -35,13 +19,17 @@ class Slices(Unsliced):
         self._subtrees = [maximal_subtrees(run, count) for run in runs]
 
     def starts(self, vocab_size: int) -> list[int]:
+        """The first id of each slice of the vocabulary that this rank holds."""
         return [split_evenly(vocab_size, self.count)[index][0] for index in self.held]
 
     def stack(self, held: list[Tensor]) -> Tensor:
+        """[slices, ...] from one tensor for each slice that this rank holds."""
         return self.axis.all_gather(torch.stack(held)).flatten(0, 1)
 
     def total(self, held: list[Tensor]) -> Tensor:
-        """Added in fp32 or more, and rounded once."""
+        """The sum over all slices, added in fp32 or more and rounded once."""
+        if self.count == 1:
+            return held[0]
         dtype = held[0].dtype
         wide = torch.promote_types(dtype, torch.float32)
         leaves = {(index, index + 1): tensor for index, tensor in zip(self.held, held, strict=True)}
@@ -71,6 +59,9 @@ class Slices(Unsliced):
         return _ReduceFromSlices.apply(self, *outputs)
 
 
+UNSLICED = Slices(1, Axis())
+
+
 class _CopyToSlices(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, slices: Slices, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -90,7 +81,7 @@ class _ReduceFromSlices(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, slices: Slices, *outputs: Tensor) -> Tensor:
         ctx.outputs = len(outputs)
-        return slices.total(list(outputs))
+        return slices.total(list(outputs)).view_as(outputs[0])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

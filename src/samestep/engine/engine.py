@@ -1,0 +1,176 @@
+"""One step: the objective makes gradients, the reducer adds them, the optimizer updates shards."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from samestep.engine.evaluation import Windows, rows_in_a_pass, validation_loss
+from samestep.engine.graphs import Graph, GraphedMicroBatches
+from samestep.engine.module import ShardedModule
+from samestep.engine.objective import Dataset, MicroBatch, Objective
+from samestep.engine.reducer import Reduced, Reducer
+from samestep.engine.weights import full_tensors
+from samestep.engine.zero1 import LocalReducer
+from samestep.engine.zero2 import ShardedReducer
+from samestep.mesh import hardware
+from samestep.mesh.partition import FlatShard
+from samestep.mesh.shard import Shard
+from samestep.ops.reference import Ops
+from samestep.optim.base import HeldWeights
+from samestep.optim.config import OptimConfig
+from samestep.optim.update import Update
+from samestep.seeds import seed_of
+
+# Above this many weights, kernels are long enough to hide their launches, and a graph would only hold memory.
+GRAPH_WEIGHTS = 1 << 28
+
+
+@dataclass(frozen=True)
+class StepResult:
+    row: dict[str, float]  # for metrics.jsonl
+    skipped: bool
+    flags: list[list[float]]  # what each rank passed to `step`
+
+
+class Engine:
+    """Runs training steps on one rank. Every rank must call each method.
+
+    Fill `sharded`, or load a checkpoint into `state`, before the first step. On a GPU, up to `streams`
+    micro-batches run side by side.
+    """
+
+    def __init__(
+        self,
+        sharded: ShardedModule,
+        objective: Objective,
+        dataset: Dataset,
+        *,
+        ops: Ops,
+        optimizer: OptimConfig,
+        schedule: Callable[[int], float],
+        micro_batch: int,
+        seed: int,
+        is_embedding: Callable[[str], bool] = lambda name: False,
+        streams: int = 1,
+        graphs: bool = True,
+    ) -> None:
+        self.sharded, self.rule, self.source = sharded, objective, dataset
+        self.mesh, self.weights, self.partition = sharded.mesh, sharded.weights, sharded.weights.partition
+        self.schedule, self.micro_batch_rows, self.seed = schedule, micro_batch, seed
+        self.steps_done = 0
+        self.before_update: Callable[[], None] = lambda: None  # called just before the state changes
+
+        mesh, partition, weights = self.mesh, self.partition, self.weights
+        # A graph holds no collective, so the backward pass must have none in it.
+        alone = mesh.tp.size == 1 and partition.zero < 2 and len(weights.buckets) == 1
+        capturable = mesh.device.type == "cuda" and objective.capturable and alone
+        where = (mesh, partition, weights.parameters, -(-dataset.batch // micro_batch), len(objective.sums))
+        self.reducer: Reducer
+        if partition.zero < 2:
+            self.reducer = LocalReducer(*where, objective.single_backward, ops, streams if capturable else 1)
+        else:
+            self.reducer = ShardedReducer(*where, objective.single_backward, ops, sharded.one_pass)
+        held = HeldWeights(mesh, partition, ops, weights.master, weights.rounded)
+        self.update = Update(optimizer, held, is_embedding)
+
+        graphs = graphs and capturable and len(weights.working) <= GRAPH_WEIGHTS
+        self._graphed: GraphedMicroBatches | None = None
+        if graphs and self.reducer.mine:
+            self._graphed = GraphedMicroBatches(
+                self.reducer, lambda index: self.compute(self.steps_done + 1, index)
+            )
+        self._update = Graph(self._apply_update) if graphs and mesh.size == 1 else self._apply_update
+        self._accumulated = 0  # the step whose micro-batches have been launched
+        self._stopwatch = hardware.Stopwatch(mesh.device.type == "cuda" and mesh.size > 1)
+
+    def micro_batch(self, step: int, index: int) -> MicroBatch:
+        """On the host."""
+        start = index * self.micro_batch_rows
+        rows = self.source.rows(step, start, min(start + self.micro_batch_rows, self.source.batch))
+        return MicroBatch.of(rows, step=step, index=index, first_row=start)
+
+    def compute(self, step: int, index: int) -> list[Tensor | float]:
+        """Leave one micro-batch's gradients with the parameters, and return its sums."""
+        if self._graphed:
+            batch = self._graphed.take(index)
+        else:
+            hardware.generator(self.mesh.device).manual_seed(seed_of(self.seed, "noise", step, index))
+            batch = self.micro_batch(step, index).to(self.mesh.device)
+        sums = self.rule.gradients(batch)
+        return [sums.get(name, 0.0) for name in self.rule.sums]
+
+    def _accumulate(self, step: int) -> None:
+        if self._graphed and not all(
+            self._graphed.load(self.micro_batch(step, index), seed_of(self.seed, "noise", step, index))
+            for index in self.reducer.mine
+        ):
+            self._graphed = None  # the rows vary in length
+        if self._graphed:
+            self._graphed.run()
+        else:
+            self.reducer.accumulate(lambda index: self.compute(step, index))
+        self._accumulated = step
+
+    def gradient(self, step: int, flags: Sequence[float] = ()) -> Reduced:
+        if self._accumulated != step:
+            self._accumulate(step)
+        self._accumulated = 0
+        with self._stopwatch:
+            return self.reducer.reduce(flags)
+
+    def learning_rate(self, step: int) -> float:
+        return self.schedule(step)
+
+    def _apply_update(self) -> Tensor:
+        totals = self._reduced.totals
+        with hardware.one_thread():
+            return torch.cat([self.update.apply(self._reduced.gradient, totals[0], totals[1])[None], totals])
+
+    def launch(self, step: int, flags: Sequence[float] = ()) -> Tensor:
+        """Queue a whole step without waiting for the device. Returns its gradient's norm, and then its sums."""
+        self._reduced = self.gradient(step, flags)
+        self.update.prepare(self.learning_rate(step), self._reduced.touched)
+        self.before_update()
+        figures = self._update()
+        with self._stopwatch:
+            self.weights.all_gather()
+        return figures
+
+    def step(self, flags: Sequence[float] = (), then: int = 0) -> StepResult:
+        """Take the next step. A GPU starts on the micro-batches of step `then` before the host reads this one."""
+        step = self.steps_done + 1
+        figures = hardware.download(self.launch(step, flags))
+        touched, everyones_flags = self._reduced.touched, self._reduced.flags
+        del self._reduced  # its gradient may be memory that the activations need
+        if then and self._graphed:
+            self._accumulate(then)
+
+        norm, *sums = figures().tolist()
+        totals = dict(zip(self.rule.sums, sums, strict=True))
+        skipped = not math.isfinite(norm + totals["loss"])
+        if not skipped:
+            self.update.count(touched)
+        self.steps_done = step
+        loss, lr = totals["loss"] / (totals["targets"] or 1), self.learning_rate(step)
+        row = {"step": step, "loss": loss, "lr": lr, "grad_norm": norm}
+        row |= self.rule.finish_step(step, totals) | ({"skipped": True} if skipped else {})
+        exchange_ms = round(self._stopwatch.read() * 1e3, 3) * (self.mesh.size > 1)
+        return StepResult(row | {"exchange_ms": exchange_ms}, skipped, everyones_flags)
+
+    def mean_loss(self, windows: Windows, limit: int = 0) -> float:
+        """Over all of `windows`, or `limit` evenly spaced ones, without noise."""
+        rows = rows_in_a_pass(self.micro_batch_rows * windows.seq, windows.seq)
+        return validation_loss(self.rule, windows, self.mesh, rows, limit, self.sharded.one_pass)
+
+    def state(self, parts: Sequence[FlatShard]) -> dict[str, list[tuple[Shard, Tensor]]]:
+        """Views of the master weights and the optimizer's state, for parts that this rank updates."""
+        weights = [(part.shard, part.values(self.weights.master)) for part in parts]
+        return {"weights": weights, **self.update.state(parts)}
+
+    def full_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The trained tensors in name order, one at a time, on rank 0. Every rank must run through it."""
+        held = self.state(self.partition.counted(self.mesh.rank))["weights"]
+        return full_tensors(self.mesh, self.partition, held)

@@ -1,0 +1,78 @@
+"""CUDA graphs, which launch a step's kernels at once. They are the same kernels, so no bit changes."""
+
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+import torch
+
+from samestep.engine.objective import MicroBatch
+from samestep.engine.reducer import Compute, Reducer
+from samestep.mesh import hardware
+
+T = TypeVar("T")
+
+
+class Graph(Generic[T]):
+    """Runs `function` at the first call, which compiles its kernels, captures it at the second, and then replays it.
+
+    It must keep its inputs at fixed addresses. Each replay overwrites the tensors that the last one returned,
+    and draws from `generators` as they stand then.
+    """
+
+    def __init__(self, function: Callable[[], T], generators: Sequence[torch.Generator] = ()) -> None:
+        self._function, self._generators = function, generators
+        self._stream = torch.cuda.Stream()
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._captured = False
+
+    def __call__(self) -> T:
+        if self._graph is None:
+            self._graph = torch.cuda.CUDAGraph()
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                result = self._function()
+            torch.cuda.current_stream().wait_stream(self._stream)
+            for generator in self._generators:
+                if generator.get_offset():  # it was drawn from
+                    self._graph.register_generator_state(generator)
+            return result
+        if not self._captured:
+            # Other threads, such as a checkpoint's writer, may go on using the GPU.
+            with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
+                self._result = self._function()
+            self._captured = True
+        self._graph.replay()
+        return self._result
+
+
+class GraphedMicroBatches:
+    """All of a rank's micro-batches and their sum, as one graph."""
+
+    def __init__(self, reducer: Reducer, compute: Compute) -> None:
+        """`compute` must `take` its micro-batch from here."""
+        self._reducer, self._compute, self._device = reducer, compute, reducer.mesh.device
+        self._batches: dict[int, MicroBatch] = {}
+        # A generator each, since a graph cannot seed one between micro-batches.
+        self._generators = {index: torch.Generator(self._device) for index in reducer.mine}
+        self.run = Graph(self._accumulate, list(self._generators.values()))
+
+    def load(self, batch: MicroBatch, seed: int) -> bool:
+        """Set one micro-batch of the next `run`. Returns False if its shape is not the graph's."""
+        self._generators[batch.index].manual_seed(seed)
+        if (static := self._batches.get(batch.index)) is None:
+            self._batches[batch.index] = batch.to(self._device)
+        elif static.inputs.shape == batch.inputs.shape:
+            hardware.upload(batch.inputs, static.inputs)
+            hardware.upload(batch.targets, static.targets)
+        else:
+            return False
+        return True
+
+    def take(self, index: int) -> MicroBatch:
+        hardware.generator(self._device).graphsafe_set_state(self._generators[index])
+        return self._batches[index]
+
+    def _accumulate(self) -> None:
+        original = hardware.generator(self._device).graphsafe_get_state()
+        self._reducer.accumulate(self._compute)
+        hardware.generator(self._device).graphsafe_set_state(original)

@@ -1,0 +1,130 @@
+"""Turns any module's parameters into views of flat buffers, in buckets that follow its blocks."""
+
+import contextlib
+import math
+import re
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from samestep.engine.weights import Weights
+from samestep.engine.zero3 import BlockGatherer
+from samestep.errors import UsageError
+from samestep.mesh.mesh import Mesh
+from samestep.mesh.partition import Partition
+from samestep.mesh.shard import Shard
+
+# Below ZeRO-3, blocks are merged until a bucket has this many weights, which repays a collective's latency.
+BUCKET_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 25}
+
+
+def blocks_of(module: nn.Module) -> list[nn.Module]:
+    """The repeated layers: the members of the `ModuleList` or `Sequential` that holds the most weights."""
+    lists = [each for each in module.modules() if isinstance(each, nn.ModuleList | nn.Sequential)]
+    largest = max(lists, key=lambda each: sum(p.numel() for p in each.parameters()), default=nn.ModuleList())
+    # A member that is never called, such as a list, or that is called twice, cannot be gathered in its turn.
+    members = list(largest)
+    return [
+        block
+        for block in members
+        if type(block).forward is not nn.Module.forward and sum(other is block for other in members) == 1
+    ]
+
+
+def _name_and_slice(path: str, names: set[str]) -> tuple[str, int]:
+    """Under tensor parallelism, slice k of the tensor `a.b` is the parameter `a.slices.k.b`."""
+    sliced = None if path in names else re.search(r"\.slices\.(\d+)", path)
+    return (path.replace(sliced[0], ""), int(sliced[1])) if sliced else (path, 0)
+
+
+def assign_buckets(module: nn.Module, tensors: Sequence[Shard], least: float) -> dict[str, int]:
+    """Each tensor's bucket, in the order of the blocks, merging them until a bucket has `least` weights.
+
+    Bucket 0 has whatever lies outside the blocks, or in more than one, and is the last to get its gradients.
+    """
+    blocks, names = blocks_of(module), {tensor.name for tensor in tensors}
+    block_of = {id(inner): index for index, block in enumerate(blocks, 1) for inner in block.modules()}
+    shared = {
+        id(inner)
+        for index, block in enumerate(blocks, 1)
+        for inner in block.modules()
+        if block_of[id(inner)] != index
+    }
+    users: dict[int, set[int]] = {}
+    for path, parameter in module.named_parameters(remove_duplicate=False):
+        owner = id(module.get_submodule(path.rpartition(".")[0]))
+        users.setdefault(id(parameter), set()).add(0 if owner in shared else block_of.get(owner, 0))
+    home = {
+        _name_and_slice(path, names)[0]: min(users[id(parameter)]) if len(users[id(parameter)]) == 1 else 0
+        for path, parameter in module.named_parameters()
+    }
+    sizes = [0] * (len(blocks) + 1)
+    for tensor in tensors:
+        sizes[home[tensor.name]] += math.prod(tensor.full_shape)
+    starts, gathered = [], 0  # the first block of each bucket, from the last
+    for index in range(len(blocks), 0, -1):
+        gathered += sizes[index]
+        if gathered >= least:
+            starts.append(index)
+            gathered = 0
+    return {name: sum(start <= index for start in starts) for name, index in home.items()}
+
+
+class ShardedModule:
+    """Replaces the parameters of `module`, which may be on the meta device, with unfilled ones on `mesh`.
+
+    `tensors` describes the full tensors, if the module holds only slices of them. Making one is collective.
+    """
+
+    def __init__(
+        self, module: nn.Module, mesh: Mesh, dtype: torch.dtype, zero: int = 0, tensors: Sequence[Shard] = ()
+    ) -> None:
+        tensors = tensors or [Shard(name, tuple(p.shape)) for name, p in module.named_parameters()]
+        names = {tensor.name for tensor in tensors}
+        old = {_name_and_slice(path, names): parameter for path, parameter in module.named_parameters()}
+        trained = {name for (name, _), parameter in old.items() if parameter.requires_grad}
+        if not trained:
+            raise UsageError("every parameter of the model is frozen; set requires_grad on those to train")
+
+        zero = zero if mesh.dp.size > 1 else min(zero, 1)
+        least: float = 0 if zero == 3 else BUCKET_ELEMENTS["cpu" if mesh.device.type == "cpu" else "cuda"]
+        if zero < 2 and (mesh.dp.size == 1 or (mesh.dp.shares_memory and mesh.device.type == "cpu")):
+            least = math.inf  # nothing is sent, so there is nothing to overlap
+        buckets = assign_buckets(module, tensors, least)
+
+        def lay_out(trainable: bool) -> Weights:
+            own = [
+                tensor
+                for tensor in tensors
+                if (tensor.name in trained) == trainable and 0 not in tensor.full_shape
+            ]
+            bucket_of = [buckets[tensor.name] for tensor in own] if trainable or zero == 3 else []
+            return Weights(
+                mesh, Partition(own, mesh.dp.size, mesh.tp.size, zero, bucket_of), dtype, trainable
+            )
+
+        self.module, self.mesh = module, mesh
+        self.weights, self.frozen = lay_out(True), lay_out(False)
+        new = {
+            id(old[part.shard.name, part.shard.slice]): parameter
+            for weights in (self.weights, self.frozen)
+            for part, parameter in zip(weights.partition.computed(mesh.rank), weights.parameters, strict=True)
+        }
+        for owner in module.modules():  # by identity, so that tied parameters stay tied
+            for name, parameter in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
+                if id(parameter) not in new:
+                    new[id(parameter)] = nn.Parameter(self.weights.working.new_empty(parameter.shape), False)
+                setattr(owner, name, new[id(parameter)])
+        self._gatherer = BlockGatherer(blocks_of(module), (self.weights, self.frozen)) if zero == 3 else None
+
+    def fill(self, full: Callable[[Shard], Tensor]) -> None:
+        """Collective: set all weights, frozen ones too, from whole tensors that are made one at a time."""
+        self.weights.fill(full)
+        self.frozen.fill(full)
+
+    def one_pass(
+        self, close_buckets: Callable[[int], None] | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """Collective: must surround each use of the module. See `BlockGatherer.one_pass`."""
+        return self._gatherer.one_pass(close_buckets) if self._gatherer else contextlib.nullcontext()

@@ -1,0 +1,1 @@
+"""The arithmetic: `reference` defines each operation, and `cpu` and `cuda` compute the same faster."""

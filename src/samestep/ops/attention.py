@@ -1,0 +1,85 @@
+"""Causal attention with QK-norm and rotary positions, in plain PyTorch."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Heads:
+    """How the columns of a q, k and v projection divide into heads."""
+
+    queries: int
+    keys: int  # and as many values; each serves queries / keys query heads
+    width: int
+    eps: float  # of the QK-norm
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """Rotary positions as two tables of [length, head width]. The first half of `sin` is negated."""
+
+    cos: Tensor
+    sin: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (x * self.cos).addcmul_(x.roll(x.shape[-1] // 2, -1), self.sin)
+
+
+@functools.lru_cache(maxsize=8)
+def rotary(
+    start: int, stop: int, width: int, theta: float, dtype: torch.dtype, device: torch.device
+) -> Rotary:
+    rates = 1.0 / theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
+    angles = torch.outer(torch.arange(start, stop, dtype=torch.float32), rates)
+    cos, sin = angles.cos(), angles.sin()
+    return Rotary(torch.cat([cos, cos], -1).to(device, dtype), torch.cat([-sin, sin], -1).to(device, dtype))
+
+
+def attention(
+    qkv: Tensor,
+    gains: tuple[Tensor, ...],
+    rotate: Rotary,
+    heads: Heads,
+    past: list[Tensor] | None,
+    flash: bool,
+) -> Tensor:
+    qk, v = by_head(qkv, rotate).split([heads.queries + heads.keys, heads.keys])
+    if gains:
+        qk = F.rms_norm(qk, gains[0].shape, None, heads.eps) * gain_by_head(gains, heads)
+    q, k = rotate(qk).split([heads.queries, heads.keys])
+    if past is not None:
+        k, v = past[:] = [torch.cat(pair, 2) for pair in zip(past, (k, v), strict=True)] if past else [k, v]
+    k, v = repeat_heads(k, heads.queries), repeat_heads(v, heads.queries)
+    if flash and q.shape[2] in (1, k.shape[2]):
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1)
+    else:
+        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        future = causal_mask(q.shape[1], k.shape[1], q.dtype, q.device)
+        weights = torch.baddbmm(future, q, k.mT, alpha=heads.width**-0.5).softmax(-1)
+        mixed = weights.bmm(v).unflatten(0, (heads.queries, -1))
+    return mixed.permute(1, 2, 0, 3).reshape(len(qkv), -1)
+
+
+def by_head(x: Tensor, rotate: Rotary) -> Tensor:
+    """[tokens, heads × width] -> [heads, rows, length, width]."""
+    length, width = rotate.cos.shape
+    return x.reshape(len(x) // length, length, -1, width).permute(2, 0, 1, 3).contiguous()
+
+
+def gain_by_head(gains: tuple[Tensor, ...], heads: Heads) -> Tensor:
+    """[query and key heads, 1, 1, width]."""
+    return torch.cat([gains[0]] * heads.queries + [gains[1]] * heads.keys).view(-1, 1, 1, heads.width)
+
+
+def repeat_heads(x: Tensor, count: int) -> Tensor:
+    """Each key or value head once for every query head that it serves."""
+    return x if len(x) == count else x[:, None].expand(-1, count // len(x), -1, -1, -1).flatten(0, 1)
+
+
+def causal_mask(queries: int, keys: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """[queries, keys], -inf at the keys that follow a query. The queries are the last of the keys."""
+    return torch.full((queries, keys), -torch.inf, dtype=dtype, device=device).triu(keys - queries + 1)

@@ -1,0 +1,144 @@
+"""Attention as two custom operators, which `torch.compile` calls as they are."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from samestep.ops.cuda import flash, rotary
+
+WIDEST_HEAD = 256
+# OWN, STEP, warps and pipeline stages, for 16-bit heads up to a width. They are fixed, since they decide the bits.
+TILES = {
+    flash.forward: {64: (128, 64, 8, 3), 128: (128, 64, 8, 2)},
+    flash.query_backward: {64: (128, 64, 8, 3), 128: (64, 32, 4, 2)},
+    flash.key_backward: {64: (64, 64, 4, 3), 128: (64, 32, 4, 2)},
+}
+SMALL_TILE = (32, 16, 4, 1)  # for fp32 and for wider heads
+
+
+class Shape(NamedTuple):
+    """What the kernels are compiled for."""
+
+    queries: int  # heads
+    keys: int
+    width: int
+    padded: int  # the width, as a power of two that the matrix units take
+    q: int  # columns of the queries; with the keys; and with the values too
+    qk: int
+    qkv: int
+    even: bool  # whether tiles cover a row and a head exactly, so that loads need no mask
+    scale: float  # of the scores
+    scale2: float  # the same, in base 2
+
+
+def _launch(
+    kernel: Any, tensors: tuple[Tensor, ...], length: int, width: int, queries: int, keys: int
+) -> None:
+    padded, tokens = max(16, triton.next_power_of_2(width)), len(tensors[0])
+    tiles = TILES[kernel].get(max(64, padded), SMALL_TILE) if tensors[0].element_size() == 2 else SMALL_TILE
+    own, step, warps, stages = tiles
+    if length <= 64 < own:
+        own, step, warps = 64, min(step, 64), 4
+    columns = (queries * width, (queries + keys) * width, (queries + 2 * keys) * width)
+    even, scale = length % own == 0 and width == padded, width**-0.5
+    shape = Shape(queries, keys, width, padded, *columns, even, scale, scale * math.log2(math.e))
+    grid = (triton.cdiv(length, own), keys if kernel is flash.key_backward else queries, tokens // length)
+    kernel[grid](*tensors, length, shape, own, step, num_warps=warps, num_stages=stages)
+
+
+def _outputs(qkv: Tensor, cos: Tensor, queries: int) -> tuple[Tensor, Tensor]:
+    """The mixed values, and each query's log-sum-exp as [rows, heads, length]."""
+    (length, width), tokens = cos.shape, len(qkv)
+    return qkv.new_empty(tokens, queries * width), qkv.new_empty(
+        tokens // length, queries, length, dtype=torch.float32
+    )
+
+
+@torch.library.custom_op("samestep::attention", mutates_args=())
+def _forward(
+    qkv: Tensor,
+    q_gain: Tensor | None,
+    k_gain: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    queries: int,
+    keys: int,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    qk = rotary.rotate(qkv, (q_gain, k_gain), cos, sin, queries, keys, eps)
+    mixed, log_sums = _outputs(qkv, cos, queries)
+    _launch(flash.forward, (qk, qkv, mixed, log_sums), len(cos), cos.shape[1], queries, keys)
+    return mixed, log_sums, qk
+
+
+@_forward.register_fake
+def _(
+    qkv: Tensor, q_gain: Any, k_gain: Any, cos: Tensor, sin: Tensor, queries: int, keys: int, eps: float
+) -> Any:
+    return *_outputs(qkv, cos, queries), qkv.new_empty(len(qkv), (queries + keys) * cos.shape[1])
+
+
+@torch.library.custom_op("samestep::attention_backward", mutates_args=())
+def _backward(
+    grad: Tensor,
+    outputs: list[Tensor],
+    qkv: Tensor,
+    q_gain: Tensor | None,
+    k_gain: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    queries: int,
+    keys: int,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    (mixed, log_sums, qk), shape = outputs, (len(cos), cos.shape[1], queries, keys)
+    grad_qkv, deltas = torch.empty_like(qkv), torch.empty_like(log_sums)
+    _launch(flash.query_backward, (qk, qkv, mixed, log_sums, grad, deltas, grad_qkv), *shape)
+    _launch(flash.key_backward, (qk, qkv, log_sums, grad, deltas, grad_qkv), *shape)
+    return grad_qkv, rotary.rotate_backward_(grad_qkv, qkv, (q_gain, k_gain), cos, sin, queries, keys, eps)
+
+
+@_backward.register_fake
+def _(
+    grad: Tensor,
+    outputs: Any,
+    qkv: Tensor,
+    q_gain: Any,
+    k_gain: Any,
+    cos: Tensor,
+    sin: Any,
+    queries: int,
+    *_: Any,
+) -> Any:
+    tiles = rotary.tiling(len(qkv), queries, cos.shape[1])[0]
+    return torch.empty_like(qkv), qkv.new_empty(2, tiles, cos.shape[1], dtype=torch.float32)
+
+
+class Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        qkv: Tensor,
+        q_gain: Any,
+        k_gain: Any,
+        cos: Tensor,
+        sin: Tensor,
+        queries: int,
+        keys: int,
+        eps: float,
+    ) -> Tensor:
+        inputs = (qkv.contiguous(), q_gain, k_gain, cos, sin)
+        mixed, log_sums, qk = _forward(*inputs, queries, keys, eps)
+        ctx.save_for_backward(mixed, log_sums, qk, *inputs)
+        ctx.heads = queries, keys, eps
+        return mixed
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        mixed, log_sums, qk, qkv, q_gain, *rest = ctx.saved_tensors
+        grad_qkv, shares = _backward(grad.contiguous(), [mixed, log_sums, qk], qkv, q_gain, *rest, *ctx.heads)
+        grad_gains = (None, None) if q_gain is None else shares.sum(1).to(q_gain.dtype).unbind()
+        return grad_qkv, *grad_gains, None, None, None, None, None

@@ -1,0 +1,177 @@
+"""Causal flash attention without atomics: the backward pass goes once for the queries, and once for keys and values.
+
+Queries and keys are read from `qk`, [tokens, q and k], and values from `qkv`. The grid is [tiles, heads, rows].
+A program owns OWN queries or keys, and goes through the other side STEP at a time. Scores are in base 2.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _tile(head: Any, STRIDE: tl.constexpr, first: Any, ROWS: tl.constexpr, SHAPE: tl.constexpr) -> Any:
+    """Pointers to [ROWS, padded width] of a head whose tokens lie STRIDE apart."""
+    return head + (first + tl.arange(0, ROWS))[:, None] * STRIDE + tl.arange(0, SHAPE.padded)[None, :]
+
+
+@triton.jit
+def _inside(first: Any, length: Any, ROWS: tl.constexpr, SHAPE: tl.constexpr) -> Any:
+    return (first + tl.arange(0, ROWS) < length)[:, None] & (tl.arange(0, SHAPE.padded) < SHAPE.width)[
+        None, :
+    ]
+
+
+@triton.jit
+def _load(
+    head: Any, STRIDE: tl.constexpr, first: Any, length: Any, ROWS: tl.constexpr, SHAPE: tl.constexpr
+) -> Any:
+    if SHAPE.even:
+        return tl.load(_tile(head, STRIDE, first, ROWS, SHAPE))
+    else:
+        return tl.load(_tile(head, STRIDE, first, ROWS, SHAPE), _inside(first, length, ROWS, SHAPE), 0.0)
+
+
+@triton.jit
+def _store(
+    head: Any, STRIDE: tl.constexpr, first: Any, length: Any, values: Any, SHAPE: tl.constexpr
+) -> None:
+    tl.store(
+        _tile(head, STRIDE, first, values.shape[0], SHAPE),
+        values,
+        _inside(first, length, values.shape[0], SHAPE),
+    )
+
+
+@triton.jit
+def _dot(a: Any, b: Any, total: Any = None) -> Any:
+    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")  # fp32 stays fp32, and is not TF32
+
+
+@triton.jit
+def _heads(qk: Any, qkv: Any, length: Any, query_head: Any, SHAPE: tl.constexpr) -> Any:
+    """This row's first token, and where its queries, keys and values begin for one query head."""
+    token, key_head = tl.program_id(2).to(tl.int64) * length, query_head // (SHAPE.queries // SHAPE.keys)
+    q = qk + token * SHAPE.qk + query_head * SHAPE.width
+    k = qk + token * SHAPE.qk + (SHAPE.queries + key_head) * SHAPE.width
+    return token, q, k, qkv + token * SHAPE.qkv + SHAPE.qk + key_head * SHAPE.width
+
+
+@triton.jit
+def forward(
+    qk: Any,
+    qkv: Any,
+    mixed: Any,
+    log_sums: Any,
+    length: Any,
+    SHAPE: tl.constexpr,
+    OWN: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    first, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * OWN, tl.program_id(1)  # the longest first
+    token, queries, keys, values = _heads(qk, qkv, length, head, SHAPE)
+    q, own = _load(queries, SHAPE.qk, first, length, OWN, SHAPE), first + tl.arange(0, OWN)
+    top, total = tl.full([OWN], -float("inf"), tl.float32), tl.zeros([OWN], tl.float32)
+    out = tl.zeros([OWN, SHAPE.padded], tl.float32)
+    for DIAGONAL in tl.static_range(2):
+        for start in range(first * DIAGONAL, first + OWN * DIAGONAL, STEP):
+            scores = _dot(q, tl.trans(_load(keys, SHAPE.qk, start, length, STEP, SHAPE)))
+            if DIAGONAL:
+                scores = tl.where(own[:, None] >= start + tl.arange(0, STEP)[None, :], scores, -float("inf"))
+            higher = tl.maximum(top, tl.max(scores, 1) * SHAPE.scale2)
+            weights, shrink = tl.exp2(scores * SHAPE.scale2 - higher[:, None]), tl.exp2(top - higher)
+            top, total = higher, total * shrink + tl.sum(weights, 1)
+            out = _dot(weights, _load(values, SHAPE.qkv, start, length, STEP, SHAPE), out * shrink[:, None])
+    _store(mixed + token * SHAPE.q + head * SHAPE.width, SHAPE.q, first, length, out / total[:, None], SHAPE)
+    tl.store(log_sums + token * SHAPE.queries + head * length + own, top + tl.log2(total), own < length)
+
+
+@triton.jit
+def query_backward(
+    qk: Any,
+    qkv: Any,
+    mixed: Any,
+    log_sums: Any,
+    grad: Any,
+    deltas: Any,
+    grad_qkv: Any,
+    length: Any,
+    SHAPE: tl.constexpr,
+    OWN: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Also writes `deltas`, each query's output times its gradient, which `key_backward` needs."""
+    first, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * OWN, tl.program_id(1)
+    token, queries, keys, values = _heads(qk, qkv, length, head, SHAPE)
+    q, own = _load(queries, SHAPE.qk, first, length, OWN, SHAPE), first + tl.arange(0, OWN)
+    output, place = token * SHAPE.q + head * SHAPE.width, token * SHAPE.queries + head * length + own
+    grad_out = _load(grad + output, SHAPE.q, first, length, OWN, SHAPE)
+    out = _load(mixed + output, SHAPE.q, first, length, OWN, SHAPE)
+    delta, log_sum = (
+        tl.sum(out.to(tl.float32) * grad_out.to(tl.float32), 1),
+        tl.load(log_sums + place, own < length, 0.0),
+    )
+    tl.store(deltas + place, delta, own < length)
+    grad_q = tl.zeros([OWN, SHAPE.padded], tl.float32)
+    for DIAGONAL in tl.static_range(2):
+        for start in range(first * DIAGONAL, first + OWN * DIAGONAL, STEP):
+            k = _load(keys, SHAPE.qk, start, length, STEP, SHAPE)
+            weights = tl.exp2(_dot(q, tl.trans(k)) * SHAPE.scale2 - log_sum[:, None])
+            if DIAGONAL:
+                weights = tl.where(own[:, None] >= start + tl.arange(0, STEP)[None, :], weights, 0.0)
+            grad_weights = _dot(grad_out, tl.trans(_load(values, SHAPE.qkv, start, length, STEP, SHAPE)))
+            grad_q = _dot(weights * (grad_weights - delta[:, None]), k, grad_q)
+    _store(
+        grad_qkv + token * SHAPE.qkv + head * SHAPE.width,
+        SHAPE.qkv,
+        first,
+        length,
+        grad_q * SHAPE.scale,
+        SHAPE,
+    )
+
+
+@triton.jit
+def key_backward(
+    qk: Any,
+    qkv: Any,
+    log_sums: Any,
+    grad: Any,
+    deltas: Any,
+    grad_qkv: Any,
+    length: Any,
+    SHAPE: tl.constexpr,
+    OWN: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Everything is transposed here: [keys, queries]."""
+    GROUP: tl.constexpr = SHAPE.queries // SHAPE.keys
+    first, key_head = tl.program_id(0) * OWN, tl.program_id(1)
+    token, queries, keys, values = _heads(qk, qkv, length, key_head * GROUP, SHAPE)
+    k, v = (
+        _load(keys, SHAPE.qk, first, length, OWN, SHAPE),
+        _load(values, SHAPE.qkv, first, length, OWN, SHAPE),
+    )
+    grad_k, grad_v = tl.zeros([OWN, SHAPE.padded], tl.float32), tl.zeros([OWN, SHAPE.padded], tl.float32)
+    own = first + tl.arange(0, OWN)
+    for member in range(GROUP):
+        head = key_head * GROUP + member
+        output, place = token * SHAPE.q + head * SHAPE.width, token * SHAPE.queries + head * length
+        for LATER in tl.static_range(2):
+            for start in range(first + OWN * LATER, length if LATER else first + OWN, STEP):
+                q = _load(queries + member * SHAPE.width, SHAPE.qk, start, length, STEP, SHAPE)
+                grad_out, theirs = (
+                    _load(grad + output, SHAPE.q, start, length, STEP, SHAPE),
+                    start + tl.arange(0, STEP),
+                )
+                log_sum = tl.load(log_sums + place + theirs, theirs < length, 0.0)
+                weights = tl.exp2(_dot(k, tl.trans(q)) * SHAPE.scale2 - log_sum[None, :])
+                if not LATER:
+                    weights = tl.where(theirs[None, :] >= own[:, None], weights, 0.0)
+                grad_v = _dot(weights, grad_out, grad_v)
+                delta = tl.load(deltas + place + theirs, theirs < length, 0.0)
+                grad_k = _dot(weights * (_dot(v, tl.trans(grad_out)) - delta[None, :]), q, grad_k)
+    at = grad_qkv + token * SHAPE.qkv + key_head * SHAPE.width
+    _store(at + SHAPE.q, SHAPE.qkv, first, length, grad_k * SHAPE.scale, SHAPE)
+    _store(at + SHAPE.qk, SHAPE.qkv, first, length, grad_v, SHAPE)

@@ -1,0 +1,180 @@
+"""The definition of every operation, in plain PyTorch with autograd's own backward passes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from samestep.mesh.partition import BLOCK
+from samestep.mesh.slices import Slices
+from samestep.mesh.tree import Terms
+from samestep.ops.attention import Heads, Rotary, attention, rotary
+
+# Blocks that go through a chain of elementwise operations together. On a CPU five such arrays stay in cache.
+BLOCKS_AT_ONCE = {"cpu": 64, "cuda": 1 << 15}
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Neighbouring blocks of the flat weights, for an optimizer's elementwise rule."""
+
+    arrays: list[Tensor]  # each [blocks, BLOCK], the master weights first
+    rounded: Tensor | None  # [blocks, BLOCK], where to leave the weights in the working type
+    tensors: list[tuple[int, int]]  # each tensor that it covers, and its count of blocks here
+    tensor_of_block: Tensor  # the same as [blocks]
+
+
+class Ops:
+    """`--ops reference`. Other implementations subclass it, and are tested against it.
+
+    With `flash`, attention uses torch's fused kernel and never stores its scores.
+    """
+
+    fused_adamw = False
+    """Whether AdamW should call torch's own kernel instead of `update`."""
+    waits_for_device = True
+    """False if no method reads a value back to the host, so that a step can be a CUDA graph."""
+
+    def __init__(self, flash: bool = False) -> None:
+        self.flash = flash
+
+    # The network. Activations are [tokens, columns].
+
+    def embedding(self, table: Tensor, ids: Tensor) -> Tensor:
+        # Widened, so that the gradient is added in fp32: bf16 would drop most rows of a frequent token.
+        return _widened(table).index_select(0, ids).to(table.dtype)
+
+    def linear(self, x: Tensor, *weights: Tensor) -> Tensor:
+        """Through several [out, in] matrices in one product, their outputs side by side."""
+        return F.linear(x, torch.cat(weights) if len(weights) > 1 else weights[0])
+
+    def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        return F.rms_norm(x, gain.shape, gain, eps)
+
+    def rotary(self, start: int, stop: int, width: int, theta: float, like: Tensor) -> Rotary:
+        """The tables for positions start..stop-1, to rotate activations such as `like`."""
+        return rotary(start, stop, width, theta, like.dtype, like.device)
+
+    def attention(
+        self,
+        qkv: Tensor,
+        gains: tuple[Tensor, ...],
+        rotate: Rotary,
+        heads: Heads,
+        past: list[Tensor] | None = None,
+    ) -> Tensor:
+        """From projected queries, keys and values, side by side, to the heads' mixed values.
+
+        `gains` are the QK-norm's two, or none. `past` collects keys and values, for sampling.
+        """
+        return attention(qkv, gains, rotate, heads, past, self.flash)
+
+    def swiglu(self, both: Tensor) -> Tensor:
+        """From the gate's and the up projection's outputs, side by side."""
+        gate, up = both.chunk(2, 1)
+        return F.silu(gate) * up
+
+    def dropout_mask(self, shape: tuple[int, ...], rate: float, device: torch.device) -> Tensor:
+        """True where an activation is kept. Draws from torch's generator."""
+        return torch.rand(shape, device=device) >= rate
+
+    def dropout(self, x: Tensor, kept: Tensor, rate: float) -> Tensor:
+        return x * kept / (1 - rate)
+
+    def cross_entropy(
+        self, x: Tensor, heads: Sequence[Tensor], targets: Tensor, vocab_size: int, slices: Slices
+    ) -> Tensor:
+        """The loss summed over the targets that are not negative.
+
+        `heads` are this rank's slices of the output head, each [ids, dim].
+        """
+        inputs = slices.copy_to_slices(x)
+        logits = [_widened(self.linear(copy, head)) for (copy,), head in zip(inputs, heads, strict=True)]
+        top = slices.stack([each.detach().amax(1) for each in logits]).amax(0)
+        sums, scores = [], []
+        for start, each in zip(slices.starts(vocab_size), logits, strict=True):
+            shifted, ids = each - top[:, None], torch.arange(start, start + each.shape[1], device=x.device)
+            sums.append(shifted.exp().sum(1))
+            scores.append(torch.where(ids == targets[:, None], shifted, 0).sum(1))
+        losses = slices.reduce_from_slices(sums).log() - slices.reduce_from_slices(scores)
+        return (losses * (targets >= 0)).sum()
+
+    def compile(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        """`torch.compile`, so that the bits follow from the function and its shapes alone."""
+        import torch._dynamo
+
+        # Past the limit torch would run some shapes uncompiled, and which ones would depend on the layout.
+        torch._dynamo.config.recompile_limit = 64
+        # With dynamic shapes the kernel would depend on which sizes a rank met first.
+        # "deterministic" stops the compiler from choosing among reductions by timing them.
+        return torch.compile(
+            function, dynamic=False, fullgraph=True, options={"deterministic": True, **options}
+        )
+
+    # Sums and the update, on flat buffers of whole blocks.
+
+    def add_up(self, out: Tensor, terms: Terms) -> None:
+        """Add nested pairs of flat tensors in the type of `out`, which may be the leftmost of them."""
+
+        def into(total: Tensor, terms: Terms, rows: slice) -> Tensor:
+            if isinstance(terms, Tensor):
+                return total if terms[rows].data_ptr() == total.data_ptr() else total.copy_(terms[rows])
+            left, right = terms
+            addend = right[rows] if isinstance(right, Tensor) else into(torch.empty_like(total), right, rows)
+            return into(total, left, rows).add_(addend)
+
+        for rows in _chunks(0, len(out), 2 * BLOCK * _blocks_at_once(out)):
+            into(out[rows], terms, rows)
+
+    def block_squares(self, flat: Tensor, dtype: torch.dtype) -> Tensor:
+        """The sum of squares of each block, added in `dtype`, as float64. No block affects another's bits."""
+        sums = []
+        for blocks in flat.view(-1, BLOCK).split(_blocks_at_once(flat)):
+            squares = blocks.to(dtype, copy=True).square_()
+            # By halving: a GPU's own reduction arranges its threads by the number of rows.
+            while squares.shape[1] > 1:
+                squares = torch.add(*squares.chunk(2, 1))
+            sums.append(squares[:, 0])
+        return torch.cat(sums).double()
+
+    def segment_sums(self, values: Tensor, edges: Tensor) -> Tensor:
+        """The sums of `values[edges[i]:edges[i + 1]]`, none of which is empty."""
+        sums = np.add.reduceat(values.cpu().numpy(), edges[:-1].cpu().numpy())
+        return torch.from_numpy(sums).to(values.device)
+
+    def root_of_sum(self, values: Tensor) -> Tensor:
+        return values.new_full((), math.sqrt(math.fsum(values.tolist())))
+
+    def update(self, rule: Callable[..., None], stretches: Sequence[Stretch], coefficients: Tensor) -> None:
+        """Call the in-place `rule(*arrays, *coefficients)` on each stretch.
+
+        `coefficients` has a row for each tensor. A row that starts with 0 leaves its tensor alone, and the rest
+        of a row reaches the rule as fp32 columns of [blocks, 1].
+        """
+        moves, table = coefficients[:, 0].tolist(), coefficients[:, 1:].float()
+        for stretch in stretches:
+            columns, stop = table[stretch.tensor_of_block].split(1, 1), 0
+            for moving, tensors in groupby(stretch.tensors, lambda each: moves[each[0]]):
+                start, stop = stop, stop + sum(blocks for _, blocks in tensors)
+                for rows in _chunks(start, stop, _blocks_at_once(table)) if moving else ():
+                    rule(*(array[rows] for array in (*stretch.arrays, *columns)))
+                    if stretch.rounded is not None:
+                        stretch.rounded[rows] = stretch.arrays[0][rows]
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _blocks_at_once(x: Tensor) -> int:
+    return BLOCKS_AT_ONCE["cpu" if x.is_cpu else "cuda"]
+
+
+def _chunks(start: int, stop: int, size: int) -> list[slice]:
+    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
