@@ -24,7 +24,7 @@ def check_script(
     timeout: float = 120.0,
     strict: bool = False,
 ) -> Report:
-    """Check a torchrun-style script and return the report. The options are those of `samestep check`."""
+    """Check a torchrun-style script, or "-m MODULE", with the options of `samestep check`."""
     return check(
         script,
         _words(args),

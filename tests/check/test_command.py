@@ -70,6 +70,9 @@ def test_the_scripts_text_cannot_steer_the_terminal(script, capsys):
     [
         ([], "name the script"),
         (["--", "missing.py"], "no script 'missing.py'"),
+        (["--", "-m"], "name the script"),
+        (["--", "-m", "json.missing"], "no module 'json.missing'"),
+        (["-m", ".train"], "no module '.train'"),
         (["--ranks", "1", "--", __file__], "--ranks"),
         (["--steps", "0", "--", __file__], "--steps"),
         (["--timeout", "nan", "--", __file__], "--timeout"),

@@ -37,6 +37,9 @@ OWN_STORE = """store, rank, world = next(dist.rendezvous("env://"))
 assert isinstance(store, dist.FileStore)
 dist.init_process_group("gloo", store=store, rank=rank, world_size=world)"""
 
+PROCESSES = """ranks = [mp.Process(target=main, args=(rank, 2)) for rank in range(2)]
+    [each.start() for each in ranks], [each.join() for each in ranks]"""
+
 CLOSURE = """    def closure():
         optimizer.zero_grad()
         loss = F.cross_entropy(model(x[rows]), y[rows])
@@ -64,6 +67,12 @@ CASES = [
     case("Accelerate", "accelerated", args="8", reference="16"),
     case("two optimizers", "gan"),
     case("NCCL, CUDA, spawn and compile", "tutorial"),
+    case("spawn with a fixed world size", "tutorial", {"torch.cuda.device_count()": "2"}),
+    case("a Process for each rank", "tutorial", {"mp.spawn(main, args=(size,), nprocs=size)": PROCESSES}),
+    case("streams, SyncBatchNorm and other GPU calls", "gpu_calls"),
+    case(
+        "a CUDA call after some steps", "plain", {UPDATE: f"{UPDATE}    step and torch.cuda.synchronize()\n"}
+    ),
     case(
         "one epoch needs no set_epoch",
         "sampler",

@@ -73,7 +73,8 @@ def test_a_slow_script_is_not_called_broken(script):
         ({"lr=1e-2": "lr=0.0"}, "no weight changed"),
         ({"loss.backward": "(loss * torch.nan).backward"}, "not finite"),
         ({'"gloo"': '"gloo", "tcp://127.0.0.1:1", world_size=8, rank=0'}, "world size of 8"),
-        ({"x, y = ": "assert torch.cuda.is_available()\nx, y = "}, "asks for a GPU"),
+        ({"x, y = ": "assert torch.ones(1).cuda().is_cuda\nx, y = "}, "asks for a GPU"),
+        ({"x, y = ": "assert dist.get_world_size() == 8\nx, y = "}, "--ranks"),
         ({"DistributedDataParallel(toy": "dist.fsdp.FullyShardedDataParallel(toy"}, "flat shards"),
         (
             {

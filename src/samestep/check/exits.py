@@ -7,7 +7,13 @@ from samestep.check import stacks
 from samestep.check.record import Run
 from samestep.check.result import Finding, Report
 
-_GPU = re.compile(r"cuda|nccl|accelerator device|device_ids|nvidia|\bgpus?\b", re.IGNORECASE)
+_GPU = re.compile(r"cuda|nccl|accelerator|device_ids|nvidia|triton|flash.attn|\bgpus?\b", re.IGNORECASE)
+_NO_CPU_KERNEL = re.compile(
+    r"NotImplementedError.*(cpu|sharding)|not implemented for '|\bgloo\b(?!/)", re.IGNORECASE
+)
+_WORLD_SIZE = re.compile(
+    r"^(Assertion|Value|Runtime)Error.*(world.?size|num.processes)", re.IGNORECASE | re.DOTALL
+)
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Read error|Timed out waiting|Broken pipe")
 _MISMATCH = re.compile(r"data size doesn't match|op\.preamble\.length|Detected mismatch between collectives")
 _SAME_ORDER = (
@@ -26,11 +32,36 @@ def crashed(run: Run) -> list[int]:
     return sorted((rank for rank, end in enumerate(run.endings) if end.status and not end.done), key=order)
 
 
-def wants_gpu(run: Run) -> bool:
+def _error(run: Run) -> str:
+    """The exception that ended the run, and the script's line nearest to it."""
     facts = [run.traces[rank].facts for rank in crashed(run)[:1]]
-    if "gpu" in run.flags or run.steps or not facts or not facts[0].error:
+    return "".join(f"{each.error} {each.error_at.partition(' ')[2]}" for each in facts if each.error)
+
+
+def may_want_gpus(run: Run) -> bool:
+    """Could the script get further if it were told that there are GPUs?"""
+    if "gpu" in run.flags or run.stalled:
         return False
-    return bool(_GPU.search(facts[0].error + facts[0].error_at.partition(" ")[2]))
+    gave_up = not run.steps or "joined" not in run.flags
+    return bool(_GPU.search(_error(run))) or (gave_up and "looked for gpus" in run.flags)
+
+
+def same_error(a: Run, b: Run) -> bool:
+    """Did both end in one error, which has nothing to do with GPUs?"""
+    return _error(a) == _error(b) != "" and not _GPU.search(_error(a))
+
+
+def _our_limit(run: Run, reason: str) -> str | None:
+    """`reason`, explained, if the crash may come from how we ran the script."""
+    facts = run.traces[crashed(run)[0]].facts
+    on_cpu = "gpu" not in run.flags and not _LOST_PEER.search(facts.error or "")
+    if facts.error_is_ours:
+        return f"the script could not be observed: {reason}"
+    if not run.steps and _WORLD_SIZE.search(_error(run)):
+        return f"the script may need another number of ranks (see --ranks): {reason}"
+    if "fake cuda" in run.flags or (on_cpu and _NO_CPU_KERNEL.search(facts.error or "")):
+        return f"the script asks for a GPU, and on the CPU {reason}"
+    return None
 
 
 def unsupported(run: Run) -> str | None:
@@ -82,8 +113,8 @@ def check(run: Run, report: Report, timeout: float) -> None:
         elif ended_well and _LOST_PEER.search(run.traces[culprit].facts.error or ""):
             message = f"Rank {ended_well[0]} ended while another still waited for it: {reason}"
             report.fail(Finding("run", "collective-mismatch", message, _SAME_ORDER, step))
-        elif "fake cuda" in run.flags:
-            report.doubt(f"the script asks for a GPU, and on the CPU {reason}", "run")
+        elif limit := _our_limit(run, reason):
+            report.doubt(limit, "run")
         else:
             remedy = "The error is the script's own; its output is below."
             report.fail(Finding("run", "crash", f"R{reason[1:]}", remedy, step))

@@ -1,14 +1,13 @@
 """Start the process that forks ranks, and hand it jobs."""
 
 import contextlib
-import json
 import os
 import pickle
 import shutil
 import subprocess
 import sys
 import tempfile
-from dataclasses import asdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
@@ -33,28 +32,22 @@ class Launcher:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def run(
-        self,
-        script: str,
-        args: list[str],
-        *,
-        ranks: int,
-        steps: int,
-        timeout: float,
-        gpus: int,
-        fake_cuda: bool,
-    ) -> record.Run:
-        host = self._start()
-        assert host.stdin and host.stdout
-        folder = tempfile.mkdtemp(dir=self._folder)
-        job = record.Job(
-            script, args, ranks, steps, timeout, folder, os.getcwd(), dict(os.environ), gpus, fake_cuda
-        )
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[str]:
+        """A folder for the runs of one check."""
+        self._start()
+        with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as folder:
+            yield folder
+
+    def run(self, job: record.Job) -> record.Run:
+        host = self._host
+        assert host and host.stdin and host.stdout
         try:
-            host.stdin.write(json.dumps(asdict(job)).encode() + b"\n")
+            pickle.dump(job, host.stdin)
             host.stdin.flush()
             endings, stalled = pickle.load(host.stdout)
-            return record.Run([record.read(job.trace_file(rank)) for rank in range(ranks)], endings, stalled)
+            traces = [record.read(job.trace_file(rank)) for rank in range(job.ranks)]
+            return record.Run(job, traces, endings, stalled)
         except (EOFError, BrokenPipeError):
             log = Path(self._folder, "host.log").read_text(errors="replace")[-2000:]
             self.close()
@@ -62,8 +55,6 @@ class Launcher:
         except BaseException:
             self.close()
             raise
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
 
     def close(self) -> None:
         host, self._host = self._host, None
@@ -75,7 +66,7 @@ class Launcher:
         host.wait()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _start(self) -> "subprocess.Popen[bytes]":
+    def _start(self) -> None:
         if self._host is None or self._host.poll() is not None:
             self.close()
             self._folder = tempfile.mkdtemp(prefix="samestep-check-")
@@ -90,4 +81,3 @@ class Launcher:
                     env={**os.environ, **threads, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
                     start_new_session=True,
                 )
-        return self._host

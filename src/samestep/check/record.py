@@ -12,16 +12,20 @@ import numpy as np
 class Job:
     """One run of the script."""
 
-    script: str
+    script: str  # a file, or "-m MODULE"
     args: list[str]
     ranks: int
+    checked_ranks: int  # `--ranks`, even in the single process, which must use the same kind of device
     steps: int
     timeout: float
-    folder: str  # for traces and the rendezvous
     cwd: str
     env: dict[str, str]
-    gpus_needed: int  # with fewer the run uses the CPU, so that ranks and reference compute alike
-    fake_cuda: bool = False
+    folder: str = ""  # for traces and the rendezvous
+    fake_gpus: int = 0  # how many GPUs the script is told of, while it runs on the CPU
+
+    @property
+    def module(self) -> str | None:
+        return self.script.removeprefix("-m ") if self.script.startswith("-m ") else None
 
     def trace_file(self, rank: int) -> Path:
         return Path(self.folder, f"{rank}.trace")
@@ -107,6 +111,7 @@ class Facts:
 
     start: Digests = field(default_factory=dict)
     epochs: list[Epoch] = field(default_factory=list)
+    complete: bool = False  # the process was not killed before it could read its samplers
     flags: set[str] = field(default_factory=set)
     wrote: set[str] = field(default_factory=set)
     wrote_in_training: set[str] = field(default_factory=set)
@@ -114,6 +119,7 @@ class Facts:
     error: str | None = None  # the exception that ended the script
     error_at: str = ""  # the script's own line nearest to it
     error_time: float = 0.0
+    error_is_ours: bool = False  # it was raised by the code that watches the script
     unsupported: str | None = None
 
 
@@ -153,6 +159,7 @@ class Ending:
 
 @dataclass
 class Run:
+    job: Job
     traces: list[Trace]
     endings: list[Ending]
     stalled: str | None  # "deadlock" or "timeout"

@@ -104,12 +104,16 @@ class Report:
             notes.append(f"the script wrote {', '.join(self.files_written[:5])}{more}")
         if notes:
             lines += ["", *(line for note in notes for line in _wrap("note: ", note))]
-        summary = f"{len(CHECKS) - len(self.not_checked)} of {len(CHECKS)} checks made"
+        return [*lines, "", *self._last_line()]
+
+    def _last_line(self) -> list[str]:
+        head, missing = f"{self.verdict}: ", self.not_checked
         if self.findings:
-            summary = ", ".join(finding.code for finding in self.findings)
-        elif self.doubts:
-            summary = self.doubts[0]
-        return [*lines, "", *_wrap(f"{self.verdict}: ", summary)]
+            return _wrap(head, ", ".join(finding.code for finding in self.findings))
+        if self.doubts:
+            return _wrap(head, self.doubts[0])
+        made = f"{head}{len(CHECKS) - len(missing)} of {len(CHECKS)} checks made"
+        return [f"{made}; not checked: {', '.join(missing)}" if missing else made]
 
 
 def count(number: int, noun: str) -> str:

@@ -1,15 +1,20 @@
 """The check from end to end: run the ranks, run a single process, judge."""
 
+import importlib.util
 import math
 import os
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from importlib.machinery import PathFinder
+from typing import Any
 
 import numpy as np
 
 from samestep.check import exits, replicas, samples, sketches
 from samestep.check.launch import Launcher
-from samestep.check.record import Run
+from samestep.check.record import Job, Run
 from samestep.check.reference import Comparison
 from samestep.check.result import CHECKS, Report, count
 from samestep.errors import UsageError
@@ -19,9 +24,8 @@ _AGAINST_SINGLE = ("gradients", "schedule", "weights")
 _NOTES = {
     "few gpus": "there are fewer GPUs than ranks, so the script ran on the CPU",
     "gloo for nccl": "the script asks for NCCL and ran on Gloo",
-    "fake cuda": (
-        "the script asks for CUDA and ran on the CPU, where CUDA's autocast and GradScaler do nothing"
-    ),
+    "fake cuda": "the script asks for CUDA and ran on the CPU, where CUDA's autocast does nothing",
+    "lightning": "Lightning's `devices` was set to the number of ranks",
     "dropout": "dropout was switched off so that runs can be compared; its masks are not checked",
     "compile": "torch.compile was switched off; the compiled code is not checked",
     "by hand": "no torch.optim optimizer was seen, so each change of the weights counts as a step",
@@ -40,12 +44,13 @@ def check(
     strict: bool = False,
     launcher: Launcher | None = None,
 ) -> Report:
-    """`reference` replaces `args` for the single process. `timeout` is in seconds, for each step."""
+    """Check `script`, which is a file or "-m MODULE".
+
+    `reference` replaces `args` for the single process. `timeout` is in seconds, for each step.
+    """
     script = os.fspath(script)
-    if not os.path.isfile(script):
-        raise UsageError(
-            f"there is no script {script!r}; give the Python file itself, without python or torchrun"
-        )
+    job = Job(script, list(args), ranks, ranks, steps, timeout, os.getcwd(), dict(os.environ))
+    _find(job)
     if not hasattr(os, "fork"):
         raise UsageError("check forks its ranks, which this system cannot do; on Windows, use WSL")
     if not 2 <= ranks <= _MOST_RANKS:
@@ -60,32 +65,56 @@ def check(
     with ExitStack() as stack, np.errstate(all="ignore"):
         host = launcher or stack.enter_context(Launcher())
 
-        def start(argv: Sequence[str], size: int, fake_cuda: bool) -> Run:
-            runs.append(
-                host.run(
-                    script,
-                    list(argv),
-                    ranks=size,
-                    steps=steps,
-                    timeout=timeout,
-                    gpus=ranks,
-                    fake_cuda=fake_cuda,
-                )
-            )
+        folder = stack.enter_context(host.scratch())
+
+        def start(base: Job, **changes: Any) -> Run:
+            runs.append(host.run(replace(base, folder=tempfile.mkdtemp(dir=folder), **changes)))
             return runs[-1]
 
-        run = start(args, ranks, fake_cuda=False)
-        if exits.wants_gpu(run):
-            run = start(args, ranks, fake_cuda=True)
+        run = _run_ranks(job, start)
         report.steps = run.steps
         exits.check(run, report, timeout)
-        single_args = args if reference is None else reference
-        _judge(run, lambda: start(single_args, 1, "fake cuda" in run.flags), reference is not None, report)
+        _judge(run, lambda: _run_single(run, reference, start), reference is not None, report)
 
     report.notes += [note for flag, note in _NOTES.items() if flag in run.flags]
     written = {path for each in runs for trace in each.traces for path in trace.facts.wrote}
     report.files_written = sorted(_shown(path) for path in written if os.path.isfile(path))
     return report
+
+
+def _find(job: Job) -> None:
+    """Raise unless the script or module exists. Nothing is imported: a package's code may start training."""
+    if job.module is None:
+        if not os.path.isfile(job.script):
+            raise UsageError(
+                f"there is no script {job.script!r}; give the Python file itself, without python or torchrun"
+            )
+        return
+    first, *rest = job.module.split(".")
+    places = [job.cwd, *filter(None, job.env.get("PYTHONPATH", "").split(os.pathsep))]
+    importlib.invalidate_caches()
+    spec = PathFinder.find_spec(first, places) or (first and importlib.util.find_spec(first))
+    for part in rest:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    if not spec:
+        raise UsageError(f"there is no module {job.module!r}; run this where `python -m` finds it")
+
+
+def _run_ranks(job: Job, start: Callable[..., Run]) -> Run:
+    run = start(job)
+    if exits.may_want_gpus(run):
+        again = start(job, fake_gpus=job.ranks)
+        return run if exits.same_error(run, again) else again
+    return run
+
+
+def _run_single(run: Run, args: Sequence[str] | None, start: Callable[..., Run]) -> Run:
+    job = replace(run.job, ranks=1, args=run.job.args if args is None else list(args))
+    # Some scripts start a rank for each GPU. Others refuse to run with fewer than two.
+    single = start(job, fake_gpus=min(job.fake_gpus, 1))
+    if not single.steps and job.fake_gpus and "looked for gpus" in single.flags:
+        return start(job)
+    return single
 
 
 def _judge(run: Run, run_single: Callable[[], Run], asked: bool, report: Report) -> None:

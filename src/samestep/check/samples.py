@@ -181,6 +181,8 @@ def _check_shuffle(run: Run, seen: list[list[int]], report: Report) -> None:
         report.passed("shuffle", "the order changes from one epoch to the next")
     elif any(epoch.reseeded for epoch in epochs):
         report.passed("shuffle", "set_epoch is called; no second epoch was reached")
+    elif not run.traces[0].facts.complete:
+        report.skip("rank 0 was stopped before its samplers could be read", "shuffle")
     elif epochs:
         report.skip("no second epoch was reached; raise --steps", "shuffle")
     else:

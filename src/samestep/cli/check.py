@@ -11,7 +11,7 @@ from samestep.cli import console
 from samestep.cli.parse import parse
 from samestep.errors import UsageError
 
-_USAGE = "samestep check [OPTIONS] -- SCRIPT.py [ARGS]"
+_USAGE = "samestep check [OPTIONS] -- SCRIPT.py [ARGS], or -- -m MODULE [ARGS]"
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Options:
 
     Run an unmodified torchrun-style script for a few steps, on local ranks and as a single process, and
     report where they disagree. The script really runs: point its output at a scratch folder.
+    `-m MODULE` in place of SCRIPT.py runs a module as `python -m` would.
 
     Exit status: 0 passed, 1 failed, 2 bad usage, 3 cannot tell.
     """
@@ -31,7 +32,7 @@ class Options:
     reference: Annotated[
         str | None, tyro.conf.arg(metavar='"ARGS"', help_behavior_hint="(default: the same)")
     ] = None
-    """All the arguments for the single process. Needed where the script's batch size is per rank."""
+    """All the arguments for the single process. Rarely needed: it is given the ranks' samples."""
     timeout: float = 120.0
     """Seconds to wait for each step, the first included."""
     strict: tyro.conf.FlagCreatePairsOff[bool] = False
@@ -43,6 +44,8 @@ class Options:
 def main(argv: list[str]) -> int:
     flags, command = _split(argv)
     options = parse(Options, flags, "check")
+    if command[:1] == ["-m"]:
+        command = [f"-m {command[1]}", *command[2:]] if command[1:] else []
     if not command:
         raise UsageError(f"name the script to check: {_USAGE}")
     try:
@@ -72,7 +75,7 @@ def _split(argv: list[str]) -> tuple[list[str], list[str]]:
     for word in words:
         if word == "--":
             return flags, list(words)
-        if word.endswith(".py") and not word.startswith("-"):
+        if word == "-m" or (word.endswith(".py") and not word.startswith("-")):
             return flags, [word, *words]
         # Its value starts with dashes, and would be taken for a flag.
         value = next(words, None) if word == "--reference" else None

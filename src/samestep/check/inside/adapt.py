@@ -1,6 +1,5 @@
 """The few ways in which a checked script runs otherwise than under torchrun."""
 
-import inspect
 import itertools
 import os
 import sys
@@ -9,35 +8,53 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing
 import torch.nn.functional as F
 from torch.distributed import distributed_c10d as c10d
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from samestep.check.inside import fake_cuda
-from samestep.check.inside.patch import around
+from samestep.check.inside import fake_cuda, frameworks, spawn
+from samestep.check.inside.patch import Call, around, with_arguments
 from samestep.check.record import Job
 
-Call = Callable[..., Any]
 GiveUp = Callable[[str], NoReturn]
 
 
 def install(job: Job, rank: int, flags: set[str], give_up: GiveUp) -> None:
     gpus = torch.cuda.device_count()
-    if gpus < job.gpus_needed:
+    if gpus >= job.checked_ranks:
+        flags.add("gpu")
+    else:
         if gpus:
             flags.add("few gpus")
-        # Without the second, Accelerate takes ranks that have no GPU for unrelated processes.
-        os.environ.update(CUDA_VISIBLE_DEVICES="", ACCELERATE_USE_CPU="true")
-        _gloo_for_nccl(flags)
-        if job.fake_cuda:
-            fake_cuda.install(job.ranks)
-            flags.add("fake cuda")
-    else:
-        flags.add("gpu")
+        _on_the_cpu(job, flags)
     _meet_through_files(job, rank, flags, give_up)
-    _spawn_in_place(job, rank, give_up)
+    spawn.install(job, rank, give_up)
+    frameworks.install(job, flags)
     _no_dropout(flags)
     _no_compile(flags)
+
+
+def _on_the_cpu(job: Job, flags: set[str]) -> None:
+    # Without the second, Accelerate takes ranks that have no GPU for unrelated processes.
+    os.environ.update(CUDA_VISIBLE_DEVICES="", ACCELERATE_USE_CPU="true")
+    # A CUDA build of torch names CUDA as its accelerator even when it sees no GPU.
+    torch._C._get_accelerator = lambda check=False: torch.device("cpu")
+    torch._C._accelerator_getAccelerator = lambda: None  # type: ignore[assignment,return-value]
+    fake_cuda.answer_questions(job.fake_gpus, asked=lambda: flags.add("looked for gpus"))
+    if job.fake_gpus:
+        fake_cuda.install()
+        flags.add("fake cuda")
+    _gloo_for_nccl(flags)
+
+    @around("scaled_dot_product_attention", F)
+    def _(attend: Call, *args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(each, DTensor) for each in (*args, *kwargs.values())):
+            return attend(*args, **kwargs)
+        # Torch has no sharding rule for its CPU kernel. The math kernel makes its mask as a plain tensor.
+        with sdpa_kernel(SDPBackend.MATH), implicit_replication():
+            return attend(*args, **kwargs)
 
 
 def _meet_through_files(job: Job, own_rank: int, flags: set[str], give_up: GiveUp) -> None:
@@ -68,32 +85,15 @@ def _meet_through_files(job: Job, own_rank: int, flags: set[str], give_up: GiveU
 
 
 def _gloo_for_nccl(flags: set[str]) -> None:
-    def on_gloo(create: Call, *args: Any, **kwargs: Any) -> Any:
-        call = inspect.signature(create).bind(*args, **kwargs)
-        if "nccl" in str(call.arguments.get("backend")).lower():
+    def is_nccl(backend: object) -> bool:
+        if found := "nccl" in str(backend).lower():
             flags.add("gloo for nccl")
-            call.arguments.update(backend="gloo", pg_options=None)
-        call.arguments["device_id"] = None
-        return create(*call.args, **call.kwargs)
+        return found
 
-    around("init_process_group", dist, c10d)(on_gloo)
-    around("new_group", dist, c10d)(on_gloo)
-
-
-def _spawn_in_place(job: Job, rank: int, give_up: GiveUp) -> None:
-    """A script that starts its own ranks already has them: each of ours takes one of the calls."""
-
-    def in_place(
-        _: Call, fn: Call, args: tuple[Any, ...] = (), nprocs: int = 1, *rest: Any, **kw: Any
-    ) -> Any:
-        if nprocs == 0:
-            raise RuntimeError("asked to spawn no processes, as happens when CUDA has no device")
-        if nprocs != job.ranks:
-            give_up(f"the script spawns {nprocs} processes of its own, and {job.ranks} was asked for")
-        fn(rank, *args)
-
-    around("spawn", torch.multiprocessing)(in_place)
-    around("start_processes", torch.multiprocessing)(in_place)
+    for name in ("init_process_group", "new_group"):
+        with_arguments(name, dist, c10d, pg_options=None, device_id=None)
+        with_arguments(name, dist, c10d, backend="gloo", when=is_nccl)
+    with_arguments("barrier", dist, c10d, device_ids=None)
 
 
 def _no_dropout(flags: set[str]) -> None:

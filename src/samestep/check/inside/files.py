@@ -16,7 +16,7 @@ _MOST = 2000  # paths of each kind
 
 
 def install(job: Job, facts: Facts) -> None:
-    ignored = (job.folder, "/dev/", "/proc/", "/sys/")
+    ignored = (os.path.dirname(job.folder), "/dev/", "/proc/", "/sys/")
     scratch = tempfile.gettempdir()
 
     def note(file: object, writing: bool) -> None:

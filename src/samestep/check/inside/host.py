@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import json
 import os
 import pickle
 import select
@@ -163,8 +162,8 @@ def main(folder: str) -> None:
     gc.freeze()  # ranks then share these pages, and a search for modules skips them
     try:
         with contextlib.suppress(EOFError, BrokenPipeError):
-            while line := sys.stdin.buffer.readline():
-                pickle.dump(_run(Job(**json.loads(line)), answers.fileno()), answers)
+            while True:
+                pickle.dump(_run(pickle.load(sys.stdin.buffer), answers.fileno()), answers)
                 answers.flush()
     except Exception:
         traceback.print_exc()

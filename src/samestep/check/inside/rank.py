@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import random
+import re
 import runpy
 import sys
 import time
@@ -37,11 +38,15 @@ def run(job: Job, rank: int, port: int) -> NoReturn:
     files.install(job, watcher.facts)
     pid, status = os.getpid(), 0
     try:
-        runpy.run_path(os.path.abspath(job.script), run_name="__main__")
+        if job.module:
+            runpy.run_module(job.module, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(job.script), run_name="__main__")
     except SystemExit as error:
         if error.code not in (None, 0):
             status = error.code if isinstance(error.code, int) else 1
-            _blame(error, watcher.facts)
+            # Hydra and others catch the script's error, and exit.
+            _blame(error.__context__ or error, watcher.facts)
     except BaseException as error:
         status = 1
         _blame(error, watcher.facts)
@@ -69,7 +74,7 @@ def _enter(job: Job, rank: int, port: int) -> None:
     )
     sys.argv = [job.script, *job.args]
     paths = [os.path.abspath(path) for path in job.env.get("PYTHONPATH", "").split(os.pathsep) if path]
-    sys.path[:0] = [str(Path(job.script).resolve().parent), *paths]
+    sys.path[:0] = [job.cwd if job.module else str(Path(job.script).resolve().parent), *paths]
     # Unseeded ranks differ from each other, as under torchrun, but the single process matches rank 0.
     random.seed(_SEED + rank)
     np.random.seed(_SEED + rank)
@@ -81,6 +86,11 @@ def _blame(error: BaseException, facts: Facts) -> None:
     facts.error = f"{type(error).__name__}: {error}"[:600]
     shown = traceback.TracebackException.from_exception(error)
     ours = str(Path(__file__).parent)
+    # Our frame is also the innermost when it only passes a call on to a builtin, which raises.
+    facts.error_is_ours = any(
+        frame.filename.startswith(ours) and not re.search(r"\*(call\.)?args|runpy", frame.line or "")
+        for frame in shown.stack[-1:]
+    )
     shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith((ours, "<frozen"))]
     for frame in shown.stack:
         if stacks.is_users(frame.filename):

@@ -143,8 +143,8 @@ class Watcher:
             if self.step.stepped:
                 self.step.last = True
                 self._write_step()
-            if not crashed:
-                self.facts.epochs = self.loaders.epochs()
+            record.append(self.job.trace_file(self.rank), self.facts)  # the script's samplers may hang
+            self.facts.epochs, self.facts.complete = self.loaders.epochs(), True
         record.append(self.job.trace_file(self.rank), self.facts)
 
     def give_up(self, reason: str) -> NoReturn:
