@@ -8,7 +8,8 @@ from hypothesis import settings
 os.environ["OMP_NUM_THREADS"] = "1"
 # CUDA does not survive a fork. test_cuda.py gives the GPUs back to the commands that it starts.
 os.environ.setdefault("TEST_CUDA_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if not os.environ.get("TEST_KERNELS_ON_GPU"):  # which suits only tests/ops
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 settings.register_profile("samestep", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("samestep")

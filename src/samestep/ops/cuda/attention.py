@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from samestep.ops.cuda import flash, rotary
+from samestep.ops.cuda import flash, qk_norm
 
 WIDEST_HEAD = 256
 # OWN, STEP, warps and pipeline stages, for 16-bit heads up to a width. They are fixed, since they decide the bits.
@@ -68,7 +68,7 @@ def _forward(
     keys: int,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    qk = rotary.rotate(qkv, (q_gain, k_gain), cos, sin, queries, keys, eps)
+    qk = qk_norm.rotate(qkv, (q_gain, k_gain), cos, sin, queries, keys, eps)
     mixed, log_sums = _outputs(qkv, cos, queries)
     _launch(flash.forward, (qk, qkv, mixed, log_sums), len(cos), cos.shape[1], queries, keys)
     return mixed, log_sums, qk
@@ -98,7 +98,7 @@ def _backward(
     grad_qkv, deltas = torch.empty_like(qkv), torch.empty_like(log_sums)
     _launch(flash.query_backward, (qk, qkv, mixed, log_sums, grad, deltas, grad_qkv), *shape)
     _launch(flash.key_backward, (qk, qkv, log_sums, grad, deltas, grad_qkv), *shape)
-    return grad_qkv, rotary.rotate_backward_(grad_qkv, qkv, (q_gain, k_gain), cos, sin, queries, keys, eps)
+    return grad_qkv, qk_norm.rotate_backward_(grad_qkv, qkv, (q_gain, k_gain), cos, sin, queries, keys, eps)
 
 
 @_backward.register_fake
@@ -113,7 +113,7 @@ def _(
     queries: int,
     *_: Any,
 ) -> Any:
-    tiles = rotary.tiling(len(qkv), queries, cos.shape[1])[0]
+    tiles = qk_norm.tiling(len(qkv), queries, cos.shape[1])[0]
     return torch.empty_like(qkv), qkv.new_empty(2, tiles, cos.shape[1], dtype=torch.float32)
 
 

@@ -11,13 +11,15 @@ import triton.language as tl
 
 
 @triton.jit
-def _tile(head: Any, STRIDE: tl.constexpr, first: Any, ROWS: tl.constexpr, SHAPE: tl.constexpr) -> Any:
+def _tile(
+    head: tl.tensor, STRIDE: tl.constexpr, first: tl.tensor, ROWS: tl.constexpr, SHAPE: tl.constexpr
+) -> Any:
     """Pointers to [ROWS, padded width] of a head whose tokens lie STRIDE apart."""
     return head + (first + tl.arange(0, ROWS))[:, None] * STRIDE + tl.arange(0, SHAPE.padded)[None, :]
 
 
 @triton.jit
-def _inside(first: Any, length: Any, ROWS: tl.constexpr, SHAPE: tl.constexpr) -> Any:
+def _inside(first: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, SHAPE: tl.constexpr) -> Any:
     return (first + tl.arange(0, ROWS) < length)[:, None] & (tl.arange(0, SHAPE.padded) < SHAPE.width)[
         None, :
     ]
@@ -25,7 +27,12 @@ def _inside(first: Any, length: Any, ROWS: tl.constexpr, SHAPE: tl.constexpr) ->
 
 @triton.jit
 def _load(
-    head: Any, STRIDE: tl.constexpr, first: Any, length: Any, ROWS: tl.constexpr, SHAPE: tl.constexpr
+    head: tl.tensor,
+    STRIDE: tl.constexpr,
+    first: tl.tensor,
+    length: tl.tensor,
+    ROWS: tl.constexpr,
+    SHAPE: tl.constexpr,
 ) -> Any:
     if SHAPE.even:
         return tl.load(_tile(head, STRIDE, first, ROWS, SHAPE))
@@ -35,7 +42,12 @@ def _load(
 
 @triton.jit
 def _store(
-    head: Any, STRIDE: tl.constexpr, first: Any, length: Any, values: Any, SHAPE: tl.constexpr
+    head: tl.tensor,
+    STRIDE: tl.constexpr,
+    first: tl.tensor,
+    length: tl.tensor,
+    values: tl.tensor,
+    SHAPE: tl.constexpr,
 ) -> None:
     tl.store(
         _tile(head, STRIDE, first, values.shape[0], SHAPE),
@@ -45,12 +57,14 @@ def _store(
 
 
 @triton.jit
-def _dot(a: Any, b: Any, total: Any = None) -> Any:
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> Any:
     return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")  # fp32 stays fp32, and is not TF32
 
 
 @triton.jit
-def _heads(qk: Any, qkv: Any, length: Any, query_head: Any, SHAPE: tl.constexpr) -> Any:
+def _heads(
+    qk: tl.tensor, qkv: tl.tensor, length: tl.tensor, query_head: tl.tensor, SHAPE: tl.constexpr
+) -> Any:
     """This row's first token, and where its queries, keys and values begin for one query head."""
     token, key_head = tl.program_id(2).to(tl.int64) * length, query_head // (SHAPE.queries // SHAPE.keys)
     q = qk + token * SHAPE.qk + query_head * SHAPE.width
@@ -60,11 +74,11 @@ def _heads(qk: Any, qkv: Any, length: Any, query_head: Any, SHAPE: tl.constexpr)
 
 @triton.jit
 def forward(
-    qk: Any,
-    qkv: Any,
-    mixed: Any,
-    log_sums: Any,
-    length: Any,
+    qk: tl.tensor,
+    qkv: tl.tensor,
+    mixed: tl.tensor,
+    log_sums: tl.tensor,
+    length: tl.tensor,
     SHAPE: tl.constexpr,
     OWN: tl.constexpr,
     STEP: tl.constexpr,
@@ -73,7 +87,7 @@ def forward(
     token, queries, keys, values = _heads(qk, qkv, length, head, SHAPE)
     q, own = _load(queries, SHAPE.qk, first, length, OWN, SHAPE), first + tl.arange(0, OWN)
     top, total = tl.full([OWN], -float("inf"), tl.float32), tl.zeros([OWN], tl.float32)
-    out = tl.zeros([OWN, SHAPE.padded], tl.float32)
+    out = tl.zeros(q.shape, tl.float32)
     for DIAGONAL in tl.static_range(2):
         for start in range(first * DIAGONAL, first + OWN * DIAGONAL, STEP):
             scores = _dot(q, tl.trans(_load(keys, SHAPE.qk, start, length, STEP, SHAPE)))
@@ -89,14 +103,14 @@ def forward(
 
 @triton.jit
 def query_backward(
-    qk: Any,
-    qkv: Any,
-    mixed: Any,
-    log_sums: Any,
-    grad: Any,
-    deltas: Any,
-    grad_qkv: Any,
-    length: Any,
+    qk: tl.tensor,
+    qkv: tl.tensor,
+    mixed: tl.tensor,
+    log_sums: tl.tensor,
+    grad: tl.tensor,
+    deltas: tl.tensor,
+    grad_qkv: tl.tensor,
+    length: tl.tensor,
     SHAPE: tl.constexpr,
     OWN: tl.constexpr,
     STEP: tl.constexpr,
@@ -113,7 +127,7 @@ def query_backward(
         tl.load(log_sums + place, own < length, 0.0),
     )
     tl.store(deltas + place, delta, own < length)
-    grad_q = tl.zeros([OWN, SHAPE.padded], tl.float32)
+    grad_q = tl.zeros(q.shape, tl.float32)
     for DIAGONAL in tl.static_range(2):
         for start in range(first * DIAGONAL, first + OWN * DIAGONAL, STEP):
             k = _load(keys, SHAPE.qk, start, length, STEP, SHAPE)
@@ -134,13 +148,13 @@ def query_backward(
 
 @triton.jit
 def key_backward(
-    qk: Any,
-    qkv: Any,
-    log_sums: Any,
-    grad: Any,
-    deltas: Any,
-    grad_qkv: Any,
-    length: Any,
+    qk: tl.tensor,
+    qkv: tl.tensor,
+    log_sums: tl.tensor,
+    grad: tl.tensor,
+    deltas: tl.tensor,
+    grad_qkv: tl.tensor,
+    length: tl.tensor,
     SHAPE: tl.constexpr,
     OWN: tl.constexpr,
     STEP: tl.constexpr,
@@ -153,7 +167,7 @@ def key_backward(
         _load(keys, SHAPE.qk, first, length, OWN, SHAPE),
         _load(values, SHAPE.qkv, first, length, OWN, SHAPE),
     )
-    grad_k, grad_v = tl.zeros([OWN, SHAPE.padded], tl.float32), tl.zeros([OWN, SHAPE.padded], tl.float32)
+    grad_k, grad_v = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
     own = first + tl.arange(0, OWN)
     for member in range(GROUP):
         head = key_head * GROUP + member

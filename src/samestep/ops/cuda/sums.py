@@ -12,15 +12,16 @@ from samestep.mesh.tree import Terms
 
 
 @triton.jit
-def _subtree(terms: Any, places: Any) -> Any:
-    if isinstance(terms, tl.tuple):
-        return _subtree(terms[0], places) + _subtree(terms[1], places)
-    else:
+def _subtree(terms: tl.tuple, places: tl.tensor) -> Any:
+    """Unrolled when it is compiled. `terms` is a pointer, or a pair of terms."""
+    if isinstance(terms, tl.tensor):
         return tl.load(terms + places).to(tl.float32)
+    else:
+        return _subtree(terms[0], places) + _subtree(terms[1], places)
 
 
 @triton.jit
-def _add_up(out: Any, terms: Any, BLOCK: tl.constexpr) -> None:
+def _add_up(out: tl.tensor, terms: tl.tuple, BLOCK: tl.constexpr) -> None:
     places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + places, _subtree(terms, places))
 
@@ -31,7 +32,7 @@ def add_up(out: Tensor, terms: Terms) -> None:
 
 
 @triton.jit
-def _block_squares(flat: Any, sums: Any, BLOCK: tl.constexpr, TYPE: tl.constexpr) -> None:
+def _block_squares(flat: tl.tensor, sums: tl.tensor, BLOCK: tl.constexpr, TYPE: tl.constexpr) -> None:
     block = tl.program_id(0).to(tl.int64)
     values = tl.load(flat + block * BLOCK + tl.arange(0, BLOCK)).to(TYPE)
     tl.store(sums + block, tl.sum(values * values))
@@ -46,7 +47,7 @@ def block_squares(flat: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @triton.jit
-def _segment_sums(values: Any, edges: Any, sums: Any, TILE: tl.constexpr) -> None:
+def _segment_sums(values: tl.tensor, edges: tl.tensor, sums: tl.tensor, TILE: tl.constexpr) -> None:
     segment = tl.program_id(0)
     start, stop = tl.load(edges + segment), tl.load(edges + segment + 1)
     total = tl.zeros([TILE], tl.float64)

@@ -16,10 +16,10 @@ ALIGNMENT = 64  # cuBLAS is several times slower on a vocabulary that is not a m
 
 @triton.jit
 def _sum_rows_by_id(
-    grad: Any,
-    order: Any,
-    edges: Any,
-    table: Any,
+    grad: tl.tensor,
+    order: tl.tensor,
+    edges: tl.tensor,
+    table: tl.tensor,
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -59,10 +59,10 @@ class Embedding(torch.autograd.Function):
 
 @triton.jit
 def _softmax_loss(
-    logits: Any,
-    targets: Any,
-    scores: Any,
-    log_sums: Any,
+    logits: tl.tensor,
+    targets: tl.tensor,
+    scores: tl.tensor,
+    log_sums: tl.tensor,
     FIRST_ID: tl.constexpr,
     IDS: tl.constexpr,
     PADDED: tl.constexpr,

@@ -14,10 +14,10 @@ from torch import Tensor
 
 @triton.jit
 def _locate(
-    cos: Any,
-    sin: Any,
-    tokens: Any,
-    length: Any,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    tokens: tl.tensor,
+    length: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -40,12 +40,12 @@ def _locate(
 
 
 @triton.jit
-def _halves(at: Any, inside: Any, WIDTH: tl.constexpr) -> Any:
+def _halves(at: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr) -> Any:
     return tl.load(at, inside, 0.0).to(tl.float32), tl.load(at + WIDTH // 2, inside, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _gain(q_gain: Any, k_gain: Any, WIDTH: tl.constexpr, HALF: tl.constexpr) -> Any:
+def _gain(q_gain: tl.tensor, k_gain: tl.tensor, WIDTH: tl.constexpr, HALF: tl.constexpr) -> Any:
     half = tl.arange(0, HALF)[None, :]
     q1, q2 = _halves(q_gain + half, half < WIDTH // 2, WIDTH)
     k1, k2 = _halves(k_gain + half, half < WIDTH // 2, WIDTH)
@@ -54,15 +54,15 @@ def _gain(q_gain: Any, k_gain: Any, WIDTH: tl.constexpr, HALF: tl.constexpr) -> 
 
 @triton.jit
 def _forward(
-    qkv: Any,
-    q_gain: Any,
-    k_gain: Any,
-    cos: Any,
-    sin: Any,
-    qk: Any,
-    tokens: Any,
-    length: Any,
-    eps: Any,
+    qkv: tl.tensor,
+    q_gain: tl.tensor,
+    k_gain: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    qk: tl.tensor,
+    tokens: tl.tensor,
+    length: tl.tensor,
+    eps: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -82,16 +82,16 @@ def _forward(
 
 @triton.jit
 def _backward(
-    qkv: Any,
-    q_gain: Any,
-    k_gain: Any,
-    cos: Any,
-    sin: Any,
-    grad: Any,
-    grad_gains: Any,
-    tokens: Any,
-    length: Any,
-    eps: Any,
+    qkv: tl.tensor,
+    q_gain: tl.tensor,
+    k_gain: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    grad: tl.tensor,
+    grad_gains: tl.tensor,
+    tokens: tl.tensor,
+    length: tl.tensor,
+    eps: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
