@@ -1,11 +1,14 @@
 """Small models, and ranks forked from the test process so that torch is imported once."""
 
+import os
 import random
+import tempfile
 import warnings
 
 import numpy as np
 import torch
 import torch._dynamo  # optimizers import it, which would take each rank seconds
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
@@ -21,6 +24,22 @@ def on(ranks, function, *args):
         return function(*args)
 
     return launch(quietly, ranks)
+
+
+def in_a_group(ranks, function, *args, **options):
+    """The one result of all ranks, in a process group such as a framework would make under torchrun."""
+
+    def joined(store):
+        os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
+        dist.init_process_group(
+            "gloo", f"file://{store}/file", rank=int(os.environ["RANK"]), world_size=ranks
+        )
+        return function(*args, **options)
+
+    with tempfile.TemporaryDirectory() as store:
+        first, *others = on(ranks, joined, store)
+    assert others == [first] * len(others)
+    return first
 
 
 def same_on_any_ranks(function, *args, ranks=(1, 2, 3)):

@@ -94,9 +94,8 @@ class Checkpoints:
         generators = packer.pack(noise.get_state(self.mesh.device), "generators")
 
         shards = [Shard(name, tuple(tensor.shape)) for name, tensor in packer.tensors.items()]
-        # Copies, since safetensors refuses tensors that share memory.
         held = [
-            (shard, packer.tensors[shard.name].reshape(-1).to("cpu", copy=True))
+            (shard, packer.tensors[shard.name].reshape(-1))
             for shard in (shards if world.index == 0 else ())
             if shard.numel
         ]
@@ -182,11 +181,13 @@ class Checkpoints:
             raise UsageError(f"{manifest.path} was written by a newer samestep. Upgrade samestep")
         before = {**manifest["recipe"], "what is saved beside the model": saved["objects"], **saved["shapes"]}
         now = {**self.recipe, "what is saved beside the model": kinds, **shapes_of(self.model)}
-        if changes := _changes(before, now):
+        if changes := changes_between(before, now):
             raise UsageError(
                 f"cannot resume {manifest.path} with another recipe: {changes}. Undo that, or use another folder"
             )
-        if changes := _changes(manifest["platform"], hardware.describe(self.mesh.device)):
+        if changes := "; ".join(
+            hardware.platform_changes(manifest["platform"], hardware.describe(self.mesh.device))
+        ):
             self.warn(f"the platform has changed ({changes}), so the bits may part from a straight run's")
         elif saved["data"] != self.data:
             self.warn(
@@ -241,7 +242,7 @@ def _whole_state(stateful: Any, world: Axis) -> Any:
     return state
 
 
-def _changes(before: dict[str, Any], now: dict[str, Any]) -> str:
+def changes_between(before: dict[str, Any], now: dict[str, Any]) -> str:
     names = [name for name in before | now if before.get(name) != now.get(name)]
     listed = [f"{name} was {before.get(name, 'absent')}, now {now.get(name, 'absent')}" for name in names[:5]]
     return "; ".join(listed + [f"and {len(names) - 5} more"] * (len(names) > 5))

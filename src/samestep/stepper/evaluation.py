@@ -49,7 +49,7 @@ def means(mesh: Mesh, mine: list[Row]) -> float | dict[str, float] | None:
     rows = [row for theirs in mesh.world.gather_json(mine) for row in theirs]
     if not rows:
         return None
-    total = math.fsum(count for _, count in rows)
+    total = math.fsum(count for _, count in rows) or 1
 
     def mean(values: list[float]) -> float:
         leaves = {(index, index + 1): value for index, value in enumerate(values)}

@@ -7,12 +7,12 @@ import weakref
 from collections.abc import Mapping
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from samestep import files
 from samestep.checkpoint.manifest import Damaged, complete, read_manifest
+from samestep.checkpoint.store import write_tensors
+from samestep.checkpoint.tensor_file import TensorFile
 from samestep.errors import RunError, UsageError
 from samestep.stepper.tensors import bytes_of, digest
 
@@ -62,16 +62,16 @@ class FrozenWeights:
                 path.parent.mkdir(exist_ok=True)
                 try:
                     with files.replacing(path) as draft:
-                        save_file({"bytes": bytes_of(tensor).cpu()}, draft)
-                except (OSError, SafetensorError) as error:
+                        write_tensors({"bytes": bytes_of(tensor)}, draft)
+                except OSError as error:
                     raise RunError(
                         f"could not write {path}: {error}. Older checkpoints are intact"
                     ) from error
             self._intact.add(sha256)
 
     def _bytes(self, sha256: str) -> Tensor | None:
-        with contextlib.suppress(OSError, SafetensorError, KeyError):
-            stored = load_file(self._path(sha256))["bytes"]
+        with contextlib.suppress(OSError, KeyError):
+            stored = TensorFile(self._path(sha256)).tensor("bytes")
             if digest([stored]) == sha256:
                 return stored
         return None

@@ -56,8 +56,8 @@ class Gradients:
     ) -> tuple[float, dict[str, float]]:
         """Set `.grad` from `run(index)` over micro-batches of these sizes. Returns the mean loss and metrics.
 
-        If anything is not finite the loss is NaN, and there are no gradients; or, if the loss was `scaled` by a
-        GradScaler, gradients that tell it so.
+        If anything is not finite, the loss is NaN and there are no gradients. But a loss that was `scaled` by a
+        GradScaler is returned as it is, with gradients that tell the scaler to skip the step.
         """
         parameters, buffers = trainable(self.model), Buffers(self.model)
         self._sparse_dims, self._present, self._metrics = [0] * len(parameters), {}, []
@@ -104,11 +104,10 @@ class Gradients:
                 dims = sparse_dims[place]
                 parameter.grad = mean if dims == DENSE else self._sparse(place, mean, int(dims))
         # Every rank holds the same numbers, so all skip together.
-        if not (math.isfinite(loss) and torch.stack(finite).all()):
+        if not (math.isfinite(loss) and torch.stack(finite).all()) or (scaled and not count):
             for parameter in parameters.values():
-                found = scaled and parameter.grad is not None
-                parameter.grad = torch.full_like(parameter, math.nan) if found else None
-            return math.nan, metrics
+                parameter.grad = torch.full_like(parameter, math.nan) if scaled else None
+            return loss / (count or 1) if scaled else math.nan, metrics
         if others_changed:
             buffers.settle_others(self.mesh.world)
         if buffers.statistics:
@@ -128,7 +127,7 @@ class Gradients:
                 raise UsageError(
                     f'a dict of sums must have the one to train on under "loss", but has {[*loss]}'
                 )
-            self._metrics += [(checks.numbers_in(loss), count)] if count else []
+            self._metrics.append((checks.numbers_in(loss if count else dict.fromkeys(loss, 0)), count))
             loss = loss["loss"]
         total = checks.number("the loss", loss)
         if not count:  # its loss may be 0 × the NaN that a mean of nothing is

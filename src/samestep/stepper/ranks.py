@@ -9,7 +9,6 @@ import pickle
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -26,7 +25,7 @@ from samestep.seeds import seed_of
 T = TypeVar("T")
 
 # By process, since a forked child cannot use its parent's; by group, since a user may make a new one.
-_meshes: dict[tuple[int, Any, str, float], Mesh] = {}
+_meshes: dict[tuple[int, Any, torch.device, float], Mesh] = {}
 
 
 def whole_number(name: str, value: Any, least: int | None = None) -> int:
@@ -68,8 +67,8 @@ def _run_rank(work: bytes, start_method: str | None) -> Any:
     multiprocessing.set_start_method(start_method, force=True)
     job = current_job()
     assert job
-    if job.local_rank < torch.cuda.device_count():
-        torch.cuda.set_device(job.local_rank)
+    if gpus := torch.cuda.device_count():
+        torch.cuda.set_device(job.local_rank % gpus)
     function, args = pickle.loads(work)
     result = function(*args)
     return result if job.rank == 0 else None
@@ -78,17 +77,17 @@ def _run_rank(work: bytes, start_method: str | None) -> Any:
 def join(device: torch.device, threads: int, timeout: float) -> Mesh:
     """The mesh of whichever job started this process. It lasts until the process ends."""
 
-    def key() -> tuple[int, Any, str, float]:
-        return os.getpid(), dist.group.WORLD, device.type, timeout
+    def key() -> tuple[int, Any, torch.device, float]:
+        return os.getpid(), dist.group.WORLD, device, timeout
 
     if key() not in _meshes:
         ours = not dist.is_initialized()
-        connection = connect(device.type, threads=threads, timeout=timeout)
+        connection = connect(device, threads=threads, timeout=timeout)
         mesh = connection.__enter__()
         _meshes[key()] = mesh
         atexit.register(_leave, connection, ours and mesh.size > 1, os.getpid())
     hardware.pin(device, threads)
-    return replace(_meshes[key()], device=device)
+    return _meshes[key()]
 
 
 def _leave(connection: contextlib.AbstractContextManager[Mesh], ours: bool, pid: int) -> None:
