@@ -15,6 +15,7 @@ COMMANDS = {
     "train": "train a language model on every core or GPU",
     "verify": "show that a recipe gives the same bits on every layout",
     "diff": "say where two runs part",
+    "audit": "replay a run from its checkpoints, and compare every step",
     "check": "compare your own distributed script with a single process",
     "eval": "measure a model's loss on a corpus",
     "sample": "write text with a model",

@@ -45,10 +45,10 @@ class StepConfig:
 
 @dataclass(frozen=True)
 class KernelConfig:
-    """The arithmetic. Each of these may change the bits."""
+    """The arithmetic. Each of these may change the bits, except under --ops portable."""
 
-    ops: Literal["tuned", "reference"] | None = None
-    """tuned is our fast kernels, and reference the plain PyTorch that defines them. Default: tuned."""
+    ops: Literal["tuned", "reference", "portable"] | None = None
+    """tuned (the default) is fast, reference is plain PyTorch, and portable has the same bits on any hardware."""
     bf16: bool | None = None
     """Compute in bf16, with fp32 master weights. Default: where the hardware has it."""
     flash: bool | None = None
@@ -62,6 +62,10 @@ class KernelConfig:
 
     def __post_init__(self) -> None:
         require(self, ("threads",), lambda value: 1 <= value <= 1024, "from 1 to 1024")
+
+    @property
+    def portable(self) -> bool:
+        return self.ops == "portable"
 
 
 @dataclass(frozen=True)

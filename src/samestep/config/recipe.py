@@ -7,6 +7,7 @@ from typing import Any
 from samestep.config.flags import Settings, TrainConfig
 from samestep.config.resolve import unused_by
 from samestep.errors import UsageError, flag
+from samestep.ops import portable
 from samestep.report.metrics import FINGERPRINTS
 
 FROM_SEED = "seed"  # the `init` of a run that has no --init
@@ -15,7 +16,11 @@ FROM_SEED = "seed"  # the `init` of a run that has no --init
 def recipe_of(config: TrainConfig) -> Settings:
     """Of a resolved config, as JSON values. A RunSpec adds the fingerprints of the corpus and the tokenizer."""
     recipe = config.settings("model", "step", "update", "eqprop")
-    recipe |= {name: getattr(config.kernels, name) for name in ("bf16", "flash", "compile")}
+    recipe |= {name: getattr(config.kernels, name) for name in ("ops", "bf16", "flash", "compile")}
+    recipe["ops"] = recipe["ops"] or "tuned"
+    if config.kernels.portable:
+        del recipe["compile"]
+        recipe["portable_version"] = portable.VERSION
     recipe |= {"batch": config.step.sequences, "val_tokens": config.data.val_tokens}
     recipe["earlier"] = config.record.earlier
     # The first weights count by their fingerprint, as the corpus does, wherever they were stored.
@@ -40,7 +45,7 @@ def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str
 def check_continuation(before: Mapping[str, Any], after: Mapping[str, Any], where: object) -> None:
     """Only `steps` may change, and only upwards. `earlier` is where that is recorded."""
     after = {**after, "steps": min(before["steps"], after["steps"]), "earlier": before.get("earlier")}
-    if changes := differences(before, after):
+    if changes := differences({"ops": "tuned", **before}, after):
         raise UsageError(
             f"cannot resume {where} with another recipe: {'; '.join(changes)}. "
             f"Undo that, or start a new run from its weights with --init {where} and another --out"

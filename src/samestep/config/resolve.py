@@ -27,7 +27,7 @@ HARMLESS = {"bf16": False, "tp": 1, "slices": 1, "dropout": 0, "layers": 1} | di
     ("compile", "recompute", "flash", "tie"), False
 )
 # Tokens in a default micro-batch: at most, and at least while more ranks could use one; and how many ranks.
-MICRO_BATCH = {"cpu": (1024, 512, 4), "cuda": (16384, 4096, 8)}
+MICRO_BATCH = {"cpu": (1024, 512, 4), "cuda": (16384, 4096, 8), "portable": (4096, 512, 4)}
 
 
 def unused_by(rule: str) -> frozenset[str]:
@@ -47,11 +47,12 @@ def refuse_unused(given: Settings, rule: str) -> None:
 def default_micro_batch(sequences: int, seq: int, activations: int, device: str) -> int:
     """A power of two of micro-batches where possible, so that usual rank counts share them evenly.
 
-    `activations` is width × layers, which bounds the tokens that fit on a GPU.
+    `activations` is width × layers, which bounds the tokens that fit on a GPU. Under --ops portable the
+    recipe may not depend on the device, so `device` is "portable".
     """
     most, least, few = MICRO_BATCH[device]
     rows = max(1, min(most, (1 << 28) // activations) // seq)
-    pieces = 2 if device == "cpu" else 1
+    pieces = 1 if device == "cuda" else 2
     while pieces * rows < sequences or (pieces < few and sequences * seq >= 2 * pieces * least):
         pieces *= 2
     return -(-sequences // pieces)
@@ -71,13 +72,27 @@ def _kernels(config: TrainConfig, device: str, warn: Callable[[str], None]) -> t
             warn(f"running on torch's own kernels, which are slower: ours need a C compiler, and {missing}")
             ops = "reference"
     ops = ops or "tuned"
-    usual = device == "cuda" and ops == "tuned" and config.step.rule == "backprop"
+    usual = device == "cuda" and ops != "reference" and config.step.rule == "backprop" and not missing
     return ops, usual if compiled is None else compiled
+
+
+def _refuse_unportable(config: TrainConfig) -> None:
+    own = "it has its own arithmetic, in fp32 and integers"
+    for what, given, why in [
+        (f"--rule {config.step.rule}", config.step.rule != "backprop", "it defines only our transformer"),
+        ("--bf16", config.kernels.bf16, own),
+        ("--flash", config.kernels.flash, own),
+    ]:
+        if given:
+            raise UsageError(f"--ops portable cannot take {what}: {why}")
 
 
 def resolve(config: TrainConfig, warn: Callable[[str], None]) -> TrainConfig:
     """Fill in every default of the recipe. None may depend on the layout, but for `slices`."""
     model, step, kernels = config.model, config.step, config.kernels
+    if kernels.portable:
+        _refuse_unportable(config)
+        kernels = replace(kernels, bf16=False, flash=False)
     if step.rule != "backprop":
         model, kernels = replace(model, layers=1), replace(kernels, bf16=False, flash=False)
     model = model.resolved(warn)
@@ -104,7 +119,7 @@ def resolve(config: TrainConfig, warn: Callable[[str], None]) -> TrainConfig:
             f"--tp {tp} must divide the recipe's --slices {slices}; choose from {divisors(slices)}"
         )
     micro_batch = step.micro_batch or default_micro_batch(
-        step.sequences, model.seq, model.dim * model.layers, device
+        step.sequences, model.seq, model.dim * model.layers, "portable" if kernels.portable else device
     )
     return replace(
         config,

@@ -12,6 +12,7 @@ from samestep.engine.graphs import Graph, GraphedMicroBatches
 from samestep.engine.module import ShardedModule
 from samestep.engine.objective import Dataset, MicroBatch, Objective
 from samestep.engine.reducer import Reduced, Reducer
+from samestep.engine.running_hash import Checksum, as_number
 from samestep.engine.weights import full_tensors
 from samestep.engine.zero1 import LocalReducer
 from samestep.engine.zero2 import ShardedReducer
@@ -33,6 +34,7 @@ class StepResult:
     row: dict[str, float]  # for metrics.jsonl
     skipped: bool
     flags: list[list[float]]  # what each rank passed to `step`
+    checksum: int  # of the new weights
 
 
 class Engine:
@@ -75,6 +77,7 @@ class Engine:
             self.reducer = ShardedReducer(*where, objective.single_backward, ops, sharded.one_pass)
         held = HeldWeights(mesh, partition, ops, weights.master, weights.rounded)
         self.update = Update(optimizer, held, is_embedding)
+        self.checksum = Checksum(mesh, partition)
 
         graphs = graphs and capturable and len(weights.working) <= GRAPH_WEIGHTS
         self._graphed: GraphedMicroBatches | None = None
@@ -127,10 +130,11 @@ class Engine:
     def _apply_update(self) -> Tensor:
         totals = self._reduced.totals
         with hardware.one_thread():
-            return torch.cat([self.update.apply(self._reduced.gradient, totals[0], totals[1])[None], totals])
+            norm = self.update.apply(self._reduced.gradient, totals[0], totals[1])
+            return torch.cat([norm[None], totals, self.checksum(self.weights.master)])
 
     def launch(self, step: int, flags: Sequence[float] = ()) -> Tensor:
-        """Queue a whole step without waiting for the device. Returns its gradient's norm, and then its sums."""
+        """Queue a whole step without waiting for the device. Returns its norm, its sums and its checksum."""
         self._reduced = self.gradient(step, flags)
         self.update.prepare(self.learning_rate(step), self._reduced.touched)
         self.before_update()
@@ -148,7 +152,7 @@ class Engine:
         if then and self._graphed:
             self._accumulate(then)
 
-        norm, *sums = figures().tolist()
+        norm, *sums, high, low = figures().tolist()
         totals = dict(zip(self.rule.sums, sums, strict=True))
         skipped = not math.isfinite(norm + totals["loss"])
         if not skipped:
@@ -158,7 +162,9 @@ class Engine:
         row = {"step": step, "loss": loss, "lr": lr, "grad_norm": norm}
         row |= self.rule.finish_step(step, totals) | ({"skipped": True} if skipped else {})
         exchange_ms = round(self._stopwatch.read() * 1e3, 3) * (self.mesh.size > 1)
-        return StepResult(row | {"exchange_ms": exchange_ms}, skipped, everyones_flags)
+        return StepResult(
+            row | {"exchange_ms": exchange_ms}, skipped, everyones_flags, as_number([high, low])
+        )
 
     def mean_loss(self, windows: Windows, limit: int = 0) -> float:
         """Over all of `windows`, or `limit` evenly spaced ones, without noise."""

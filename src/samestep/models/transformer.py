@@ -4,6 +4,7 @@ Activations are [tokens, dim], a micro-batch's rows one after the other. `ops/re
 """
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -127,8 +128,8 @@ class Transformer(LanguageModel):
             return torch.ones(shape)
         deviation = 0.02
         if name.endswith(("o_proj.weight", "down_proj.weight")):
-            deviation /= (2 * self.config.layers) ** 0.5  # so that depth does not swell the stream
-        return torch.empty(shape).normal_(0, deviation, generator=generator)
+            deviation /= math.sqrt(2 * self.config.layers)  # so that depth does not swell the stream
+        return self.ops.normal(shape, deviation, generator)
 
     def is_embedding(self, name: str) -> bool:
         return name in ("model.embed_tokens.weight", "lm_head.weight")

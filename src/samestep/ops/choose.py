@@ -4,13 +4,16 @@ import os
 import shutil
 
 from samestep.ops.cpu import CpuOps
+from samestep.ops.portable import PortableOps
 from samestep.ops.reference import Ops
 
 
-def choose_ops(name: str, device: str, flash: bool = False) -> Ops:
+def choose_ops(name: str, device: str, flash: bool = False, compiled: bool = False) -> Ops:
     """`name` is a value of --ops."""
     if name == "reference":
         return Ops(flash)
+    if name == "portable":
+        return PortableOps(compiled)
     if device == "cuda":
         from samestep.ops.cuda import CudaOps  # imports Triton
 

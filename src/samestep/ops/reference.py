@@ -80,6 +80,10 @@ class Ops:
         gate, up = both.chunk(2, 1)
         return F.silu(gate) * up
 
+    def normal(self, shape: tuple[int, ...], deviation: float, generator: torch.Generator) -> Tensor:
+        """Initial weights, on the CPU. `generator` has been seeded for this tensor alone."""
+        return torch.empty(shape).normal_(0, deviation, generator=generator)
+
     def dropout_mask(self, shape: tuple[int, ...], rate: float, device: torch.device) -> Tensor:
         """True where an activation is kept. Draws from torch's generator."""
         return torch.rand(shape, device=device) >= rate
@@ -129,13 +133,13 @@ class Ops:
             addend = right[rows] if isinstance(right, Tensor) else into(torch.empty_like(total), right, rows)
             return into(total, left, rows).add_(addend)
 
-        for rows in _chunks(0, len(out), 2 * BLOCK * _blocks_at_once(out)):
+        for rows in _chunks(0, len(out), 2 * BLOCK * self.blocks_at_once(out)):
             into(out[rows], terms, rows)
 
     def block_squares(self, flat: Tensor, dtype: torch.dtype) -> Tensor:
         """The sum of squares of each block, added in `dtype`, as float64. No block affects another's bits."""
         sums = []
-        for blocks in flat.view(-1, BLOCK).split(_blocks_at_once(flat)):
+        for blocks in flat.view(-1, BLOCK).split(self.blocks_at_once(flat)):
             squares = blocks.to(dtype, copy=True).square_()
             # By halving: a GPU's own reduction arranges its threads by the number of rows.
             while squares.shape[1] > 1:
@@ -162,18 +166,17 @@ class Ops:
             columns, stop = table[stretch.tensor_of_block].split(1, 1), 0
             for moving, tensors in groupby(stretch.tensors, lambda each: moves[each[0]]):
                 start, stop = stop, stop + sum(blocks for _, blocks in tensors)
-                for rows in _chunks(start, stop, _blocks_at_once(table)) if moving else ():
+                for rows in _chunks(start, stop, self.blocks_at_once(table)) if moving else ():
                     rule(*(array[rows] for array in (*stretch.arrays, *columns)))
                     if stretch.rounded is not None:
                         stretch.rounded[rows] = stretch.arrays[0][rows]
 
+    def blocks_at_once(self, like: Tensor) -> int:
+        return BLOCKS_AT_ONCE["cpu" if like.is_cpu else "cuda"]
+
 
 def _widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _blocks_at_once(x: Tensor) -> int:
-    return BLOCKS_AT_ONCE["cpu" if x.is_cpu else "cuda"]
 
 
 def _chunks(start: int, stop: int, size: int) -> list[slice]:

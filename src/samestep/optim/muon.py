@@ -117,6 +117,9 @@ class Muon(Optimizer):
     def _descend(self, weight: Tensor, direction: Tensor, _: Tensor, kept: Tensor, rate: Tensor) -> None:
         weight.mul_(kept).addcmul_(direction, rate)
 
+    def _orthogonalise(self, matrices: Tensor) -> Tensor:
+        return orthogonalise(matrices)
+
     def step(self, gradient: Tensor, coefficients: Tensor) -> None:
         self.apply(self._nesterov, gradient, coefficients, last=False)
         for part, view in self._out.sent:
@@ -128,7 +131,7 @@ class Muon(Optimizer):
             matrices = self.held.rounded.new_empty((len(batch), *shape))
             for tensor, matrix in zip(batch, matrices, strict=True):
                 join(self._arriving[tensor], matrix)
-            for tensor, matrix in zip(batch, orthogonalise(matrices).contiguous(), strict=True):
+            for tensor, matrix in zip(batch, self._orthogonalise(matrices).contiguous(), strict=True):
                 for shard, view in self._leaving[tensor]:
                     view.copy_(shard.take(matrix))
         self._back.channel.send()

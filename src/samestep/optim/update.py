@@ -8,6 +8,8 @@ from torch import Tensor
 from samestep.mesh import hardware
 from samestep.mesh.partition import FlatShard
 from samestep.mesh.shard import Shard
+from samestep.ops.portable import PortableOps
+from samestep.optim import portable
 from samestep.optim.adamw import AdamW
 from samestep.optim.base import HeldWeights, Optimizer
 from samestep.optim.config import OptimConfig
@@ -34,9 +36,10 @@ class Update:
                 for i, tensor in enumerate(tensors)
                 if len(tensor.full_shape) == 2 and not is_embedding(tensor.name)
             }
-        self.optimizers = [OPTIMIZERS[config.optimizer](config, held, chosen)]
+        classes = portable.OPTIMIZERS if isinstance(held.ops, PortableOps) else OPTIMIZERS
+        self.optimizers = [classes[config.optimizer](config, held, chosen)]
         if chosen != everything:
-            self.optimizers.append(AdamW(config, held, everything - chosen))
+            self.optimizers.append(classes["adamw"](config, held, everything - chosen))
         self.counts = [0] * len(tensors)  # updates that each tensor has had
         self._norms = Norms(held.mesh, held.partition, held.ops)
         self._limit = held.master.new_full((), config.clip or torch.inf, dtype=torch.float64)

@@ -22,7 +22,8 @@ from samestep.seeds import seed_of
 
 
 def ops_of(spec: RunSpec) -> Ops:
-    return choose_ops(spec.config.kernels.ops or "tuned", spec.device, bool(spec.config.kernels.flash))
+    kernels = spec.config.kernels
+    return choose_ops(kernels.ops or "tuned", spec.device, bool(kernels.flash), bool(kernels.compile))
 
 
 def skeleton(spec: RunSpec, ops: Ops | None = None) -> LanguageModel:
@@ -54,7 +55,9 @@ def initial(spec: RunSpec, model: LanguageModel, tensor: Shard) -> Tensor:
 def make_rule(spec: RunSpec, model: LanguageModel) -> Objective:
     step = spec.config.step
     if isinstance(model, Transformer):
-        if spec.config.kernels.compile:
+        if (
+            spec.config.kernels.compile and not spec.config.kernels.portable
+        ):  # which compiles its own operations
             compile_blocks(model, sliced=step.slices != 1)
         return Backprop(model)
     from samestep.eqprop import rule

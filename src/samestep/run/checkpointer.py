@@ -37,6 +37,7 @@ class Progress:
     best_val_loss: float | None = None
     best_step: int | None = None
     skipped_in_a_row: int = 0
+    running_hash: str = ""
 
 
 class Checkpointer:
@@ -64,13 +65,8 @@ class Checkpointer:
             trainer.initialise()
         else:
             check_continuation(manifest["recipe"], self.spec.recipe, self.out)
-            self.world.together(
-                lambda: store.load(manifest, trainer.state(trainer.partition.updated(self.world.index)))
-            )
-            trainer.weights.publish()
-            trainer.update.counts = [manifest["updates"][tensor.name] for tensor in trainer.partition.tensors]
-            trainer.rule.load_state_dict(manifest["rule"])
-            trainer.steps_done = self.saved_step = manifest["step"]
+            trainer.restore(manifest)
+            self.saved_step = manifest["step"]
             self.progress = Progress(**manifest["progress"])
             self._mention_changes(manifest["platform"], manifest["recipe"]["steps"])
         if self.spec.resume:
@@ -89,7 +85,8 @@ class Checkpointer:
             files.write_text(self.out / name, text)
 
     def _mention_changes(self, platform: dict[str, Any], steps: int) -> None:
-        if changes := hardware.platform_changes(platform, self.platform):
+        changes = hardware.platform_changes(platform, self.platform)
+        if changes and not self.spec.config.kernels.portable:
             self.warn(
                 f"the platform has changed ({'; '.join(changes)}), so the bits may part from a straight run's"
             )

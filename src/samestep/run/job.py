@@ -88,7 +88,8 @@ def _run_rank(spec: RunSpec, listener: Listener, signals: list[int], launcher: s
             mesh.world.on_first(lambda: _claim(spec, stack, launchers))
         listener = stack.enter_context(contextlib.closing(listener if mesh.rank == 0 else Listener()))
         platforms = mesh.world.gather_json(hardware.describe(mesh.device))
-        if odd := next((rank for rank, theirs in enumerate(platforms) if theirs != platforms[0]), None):
+        odd = next((rank for rank, theirs in enumerate(platforms) if theirs != platforms[0]), None)
+        if odd and not spec.config.kernels.portable:
             listener.warn(
                 f"rank {odd} runs on {platforms[odd]} and rank 0 on {platforms[0]}: "
                 "on unlike platforms, the bits depend on which rank computes what"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from samestep.checkpoint.model_file import weights_sha256
+from samestep.engine.running_hash import chain
 from samestep.errors import RunError
 from samestep.report.metrics import MetricsLog, read_summary, write_summary
 from samestep.run import assemble
@@ -44,7 +45,8 @@ def train(trainer: Trainer, listener: Listener, signals: list[int]) -> dict[str,
             torch.set_num_threads(spec.config.at(trainer.steps_done + 1).kernels.threads)
             clock = time.perf_counter()
             result = trainer.step([max(signals, default=0), overdue, checkpointer.saver.written])
-            row = result.row | speed.add(time.perf_counter() - clock, result.row)
+            row: dict[str, Any] = result.row | speed.add(time.perf_counter() - clock, result.row)
+            row["hash"] = progress.running_hash = chain(progress.running_hash, result.checksum)
             stop_signals, overdues, written = zip(*result.flags, strict=True)
             step, stopped_by = trainer.steps_done, int(max(stop_signals))
 

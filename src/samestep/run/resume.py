@@ -37,8 +37,11 @@ class StoredRun:
 
     def tokenizer(self) -> Tokenizer:
         assert self.manifest
-        out = self.manifest.path.parents[1]
-        return Tokenizer.from_json(read_text(_intact_copy(out, TOKENIZER) or out / TOKENIZER))
+        return Tokenizer.from_json(read_text(tokenizer_file(self.manifest.path.parents[1])))
+
+
+def tokenizer_file(out: Path) -> Path:
+    return _intact_copy(out, TOKENIZER) or out / TOKENIZER
 
 
 def read_stored(out: Path, warn: Callable[[str], None]) -> StoredRun:
@@ -103,6 +106,8 @@ def with_record(config: TrainConfig, manifest: Manifest) -> TrainConfig:
     """`config`, with the record of the run so far and of what changes after this checkpoint."""
     recipe = manifest["recipe"]
     before = {"steps": recipe["steps"], "threads": manifest["platform"]["threads"]}
-    after = {"steps": config.step.steps, "threads": config.kernels.threads}
+    after = {"steps": config.step.steps} | (
+        {} if config.kernels.portable else {"threads": config.kernels.threads}
+    )
     earlier = record_change(recipe.get("earlier", ()), before, after, manifest["step"])
     return replace(config, record=Record(earlier, recipe.get("init") if config.model.init else None))

@@ -77,7 +77,7 @@ class RunSpec:
 
     def learning_rate(self, step: int) -> float:
         config = self.config.at(step)
-        return learning_rate(config.update, step, config.step.steps)
+        return learning_rate(config.update, step, config.step.steps, config.kernels.portable)
 
     def split(self) -> tuple[Windows, Windows]:
         """Training and validation windows."""

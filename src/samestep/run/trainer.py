@@ -2,6 +2,8 @@
 
 import torch
 
+from samestep.checkpoint import store
+from samestep.checkpoint.manifest import Manifest
 from samestep.data.batches import BatchSource
 from samestep.engine.engine import Engine
 from samestep.mesh.mesh import Mesh
@@ -13,7 +15,7 @@ STREAMS, STREAM_TOKENS, STREAM_WEIGHTS = 4, 1 << 13, 1 << 26
 
 
 class Trainer(Engine):
-    """Call `initialise`, or load a checkpoint, before the first step."""
+    """Call `initialise` or `restore` before the first step."""
 
     def __init__(self, spec: RunSpec, mesh: Mesh) -> None:
         self.spec, self.config = spec, spec.config
@@ -40,6 +42,15 @@ class Trainer(Engine):
 
     def initialise(self) -> None:
         self.sharded.fill(lambda tensor: assemble.initial(self.spec, self.model, tensor))
+
+    def restore(self, manifest: Manifest) -> None:
+        """Take up the state of a checkpoint whose files have been checked."""
+        mine = self.state(self.partition.updated(self.mesh.rank))
+        self.mesh.world.together(lambda: store.load(manifest, mine))
+        self.weights.publish()
+        self.update.counts = [manifest["updates"][tensor.name] for tensor in self.partition.tensors]
+        self.rule.load_state_dict(manifest["rule"])
+        self.steps_done = manifest["step"]
 
     def evaluate(self, batches: int = 0) -> float:
         """Validation loss over some batches, or over the whole split."""

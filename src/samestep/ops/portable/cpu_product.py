@@ -1,0 +1,41 @@
+"""Builds cpu_product.cpp with the compiler, flags and cache of `torch.compile`, and makes it an operator."""
+
+import ctypes
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_Matrices = ctypes.c_int64 * 6  # the struct of that name
+
+
+@functools.cache
+def _kernel() -> Any:
+    from torch._inductor.codecache import CppCodeCache
+
+    kernel = CppCodeCache.load(Path(__file__).with_suffix(".cpp").read_text()).product
+    kernel.argtypes, kernel.restype = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 3, None
+    return kernel
+
+
+def _empty_result(a: Tensor, b: Tensor, b_is_whole: bool = False) -> Tensor:
+    return a.new_empty((*a.shape[:-1], b.shape[-1]))
+
+
+def product(a: Tensor, b: Tensor, b_is_whole: bool = False) -> Tensor:
+    """`products.product` for float32 matrices, or batches of them along one dim."""
+    a, b = (x if 1 in x.stride()[-2:] else x.contiguous() for x in (a, b))
+    out = _empty_result(a, b)
+    left = _Matrices(a.data_ptr(), a.shape[-2], a.stride(0), a.stride(-2), a.stride(-1), False)
+    right = _Matrices(b.data_ptr(), b.shape[-1], b.stride(0), b.stride(-1), b.stride(-2), b_is_whole)
+    _kernel()(
+        left, right, out.data_ptr(), len(a) if a.dim() == 3 else 1, a.shape[-1], torch.get_num_threads()
+    )
+    return out
+
+
+torch.library.define("samestep::cpu_product", "(Tensor a, Tensor b, bool b_is_whole) -> Tensor")
+torch.library.impl("samestep::cpu_product", "cpu", product)
+torch.library.register_fake("samestep::cpu_product", _empty_result)

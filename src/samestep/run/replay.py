@@ -1,0 +1,40 @@
+"""Taking a run's steps again, from one of its checkpoints or from the start. Nothing in its folder is written."""
+
+from pathlib import Path
+
+import torch
+
+from samestep.checkpoint.manifest import CHECKPOINTS, complete
+from samestep.config.flags import Settings
+from samestep.errors import UsageError
+from samestep.run import run_folder
+from samestep.run.resume import StoredRun, read_stored, tokenizer_file
+from samestep.run.spec import NOT_INHERITED, Notify, Request, RunSpec, resolve_run
+
+
+def checkpoints(run: Path) -> dict[int, Path]:
+    """By the step in their names, oldest first."""
+    return {int(path.name.removeprefix("step-")): path for path in reversed(complete(run / CHECKPOINTS))}
+
+
+def stored_run(run: Path, warn: Notify) -> StoredRun:
+    if not run_folder.holds_run(run) and not checkpoints(run):
+        raise UsageError(f"{run} is not a run folder")
+    return read_stored(run, warn)
+
+
+def replay_spec(run: Path, stored: StoredRun, flags: Settings, from_start: bool, notify: Notify) -> RunSpec:
+    """The run's recipe on this machine, with `flags` for the layout and for files that have moved.
+
+    Only a replay `from_start` needs the weights of --init. The corpus is not compared with the run's.
+    """
+    dropped = {*NOT_INHERITED, *(() if from_start else ("init",))}
+    base = {name: value for name, value in stored.settings.items() if name not in dropped}
+    if base.get("ops") == "portable":  # these are layout then, and the run's may not suit this machine
+        base = {name: value for name, value in base.items() if name not in ("device", "threads", "compile")}
+    elif base.get("device") == "cuda" and not torch.cuda.device_count():
+        base |= {"device": "cpu"}
+    base["tokenizer"] = str(tokenizer_file(run))
+    return resolve_run(
+        Request({name: flags[name] for name in flags if from_start or name != "init"}, base), notify
+    )
