@@ -1,5 +1,6 @@
 """What `samestep train` shows: the plan, the progress and the result."""
 
+import os
 import shlex
 import sys
 import time
@@ -104,6 +105,12 @@ class Progress(Listener):
         self._every = max(1, steps // 20) if every is None else every
         self._seconds_a_token, self._rows = 0.0, 0
         _line("run", f"{spec.out}" + f", resumed after step {step}" * bool(step))
+        compiling = spec.config.kernels.compile and step < self._last
+        if compiling:
+            _line(
+                "compiling",
+                f"in the first step; later runs find the kernels in {os.environ['TORCHINDUCTOR_CACHE_DIR']}",
+            )
         if sys.stdout.isatty() and step < self._last:
             from rich import progress
 
@@ -112,11 +119,14 @@ class Progress(Listener):
                 progress.MofNCompleteColumn(),
                 progress.BarColumn(),
                 progress.TextColumn("{task.description}", markup=False),
+                progress.TimeElapsedColumn(),
                 progress.TimeRemainingColumn(),
                 transient=True,
                 refresh_per_second=4,
             )
-            self._task = self._bar.add_task("", total=self._last, completed=step)
+            self._task = self._bar.add_task(
+                "compiling" if compiling else "", total=self._last, completed=step
+            )
             self._bar.start()
 
     def stepped(self, row: Mapping[str, Any]) -> None:

@@ -86,7 +86,7 @@ class Engine:
                 self.reducer, lambda index: self.compute(self.steps_done + 1, index)
             )
         self._update = Graph(self._apply_update) if graphs and mesh.size == 1 else self._apply_update
-        self._accumulated = 0  # the step whose micro-batches have been launched
+        self.started = 0  # the step, if any, whose micro-batches were launched ahead of it
         self._stopwatch = hardware.Stopwatch(mesh.device.type == "cuda" and mesh.size > 1)
 
     def micro_batch(self, step: int, index: int) -> MicroBatch:
@@ -97,7 +97,7 @@ class Engine:
 
     def compute(self, step: int, index: int) -> list[Tensor | float]:
         """Leave one micro-batch's gradients with the parameters, and return its sums."""
-        if self._graphed:
+        if self._graphed and self._graphed.running:
             batch = self._graphed.take(index)
         else:
             hardware.generator(self.mesh.device).manual_seed(seed_of(self.seed, "noise", step, index))
@@ -115,12 +115,12 @@ class Engine:
             self._graphed.run()
         else:
             self.reducer.accumulate(lambda index: self.compute(step, index))
-        self._accumulated = step
+        self.started = step
 
     def gradient(self, step: int, flags: Sequence[float] = ()) -> Reduced:
-        if self._accumulated != step:
+        if self.started != step:
             self._accumulate(step)
-        self._accumulated = 0
+        self.started = 0
         with self._stopwatch:
             return self.reducer.reduce(flags)
 
@@ -143,14 +143,18 @@ class Engine:
             self.weights.all_gather()
         return figures
 
-    def step(self, flags: Sequence[float] = (), then: int = 0) -> StepResult:
-        """Take the next step. A GPU starts on the micro-batches of step `then` before the host reads this one."""
+    def continues_after(self, step: int) -> bool:
+        """Whether the next step follows at once, so that a GPU may start on it before the host reads this one."""
+        return False
+
+    def step(self, flags: Sequence[float] = ()) -> StepResult:
+        """Take the next step."""
         step = self.steps_done + 1
         figures = hardware.download(self.launch(step, flags))
         touched, everyones_flags = self._reduced.touched, self._reduced.flags
         del self._reduced  # its gradient may be memory that the activations need
-        if then and self._graphed:
-            self._accumulate(then)
+        if self._graphed and self.continues_after(step):
+            self._accumulate(step + 1)
 
         norm, *sums, high, low = figures().tolist()
         totals = dict(zip(self.rule.sums, sums, strict=True))

@@ -49,11 +49,12 @@ class GraphedMicroBatches:
     """All of a rank's micro-batches and their sum, as one graph."""
 
     def __init__(self, reducer: Reducer, compute: Compute) -> None:
-        """`compute` must `take` its micro-batch from here."""
+        """While this is `running`, `compute` must `take` its micro-batch from here."""
         self._reducer, self._compute, self._device = reducer, compute, reducer.mesh.device
         self._batches: dict[int, MicroBatch] = {}
         # A generator each, since a graph cannot seed one between micro-batches.
         self._generators = {index: torch.Generator(self._device) for index in reducer.mine}
+        self.running = False
         self.run = Graph(self._accumulate, list(self._generators.values()))
 
     def load(self, batch: MicroBatch, seed: int) -> bool:
@@ -74,5 +75,7 @@ class GraphedMicroBatches:
 
     def _accumulate(self) -> None:
         original = hardware.generator(self._device).graphsafe_get_state()
+        self.running = True
         self._reducer.accumulate(self._compute)
+        self.running = False
         hardware.generator(self._device).graphsafe_set_state(original)

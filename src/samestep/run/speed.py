@@ -1,5 +1,6 @@
 """Throughput by the wall clock, apart from warm-up, evaluation and saving."""
 
+import time
 from collections.abc import Mapping
 
 from samestep.mesh import hardware
@@ -25,11 +26,15 @@ class Speedometer:
         self._utilisation = None  # for each token a second
         if peak and spec.config.kernels.bf16 and isinstance(spec.model, TransformerConfig):
             self._utilisation = flops_per_token(spec.model) / (peak * trainer.mesh.size)
+        self._trainer, self._started_at = trainer, 0.0  # when the GPU went on to the step that is under way
         self._seen = self._steps = 0
         self._seconds = self._exchange_ms = 0.0
 
     def add(self, seconds: float, row: Mapping[str, float]) -> dict[str, float]:
         """Count a step, and return its figures for the log."""
+        now = time.perf_counter()
+        seconds = now - self._started_at if self._started_at else seconds
+        self._started_at = now if self._trainer.started else 0.0
         self._seen += 1
         if self._seen <= WARM_UP_STEPS + 1:  # a warm-up step counts only until there is a later one
             self._steps, self._seconds, self._exchange_ms = 0, 0.0, 0.0

@@ -52,6 +52,11 @@ class Trainer(Engine):
         self.rule.load_state_dict(manifest["rule"])
         self.steps_done = manifest["step"]
 
+    def continues_after(self, step: int) -> bool:
+        cadences = (self.config.output.eval_every, self.config.output.save_every)
+        last = step in (self.config.step.steps, self.spec.stop_after)
+        return not last and not any(every and step % every == 0 for every in cadences)
+
     def evaluate(self, batches: int = 0) -> float:
         """Validation loss over some batches, or over the whole split."""
         return self.mean_loss(self.validation, batches * self.source.batch)

@@ -23,6 +23,9 @@ class Faulty(Trainer):
             seed = self.config.step.seed + mesh.dp.index
             self.source = BatchSource(spec.split()[0], self.source.batch, seed)
 
+    def continues_after(self, step: int) -> bool:
+        return False  # what a step read is recorded with that step
+
     def micro_batch(self, step: int, index: int) -> MicroBatch:
         if self._fault == "same-samples":
             index -= self.reducer.mine.start
