@@ -5,18 +5,19 @@ import torch.nn.functional as F
 
 from samestep.engine.objective import MicroBatch
 from samestep.eqprop.config import EqpropConfig
-from samestep.eqprop.model import EquilibriumTransformer
-from samestep.eqprop.rule import make_rule, model_config
+from samestep.eqprop.transformer.model import EquilibriumConfig, EquilibriumTransformer
+from samestep.eqprop.transformer.objective import TransformerObjective
 from samestep.seeds import seed_of
 
 VOCAB = 65
+MODERN = {"rotary": True, "gated": True, "qk_gain": 2.0}
 
 
-def make_model(config=None, *, dim=16, heads=2, seq=8, qk_norm=True, strength=10.0, dtype=torch.float64):
+def make_model(config=None, *, dim=16, heads=2, seq=8, strength=10.0, dtype=torch.float64, **block):
     """`strength` 10 undoes the small start of the output projections, which would hide most mistakes."""
     config = config or EqpropConfig()
     model = EquilibriumTransformer(
-        model_config(config, vocab_size=VOCAB, dim=dim, heads=heads, seq=seq, qk_norm=qk_norm)
+        EquilibriumConfig(VOCAB, dim, heads, seq, leak=config.leak, eps=config.eps, t1=config.t1, **block)
     )
     with torch.no_grad():
         for name, parameter in model.named_parameters():
@@ -46,7 +47,7 @@ def flat_gradient(model):
 def run(model, batch, rule="eqprop", seed=0, **knobs):
     """The gradient and the sums of one micro-batch. The Jacobian penalty is off unless asked for."""
     model.zero_grad()
-    sums = make_rule(rule, model, EqpropConfig(**{"jacreg": 0.0, **knobs}), seed).gradients(batch)
+    sums = TransformerObjective(model, rule, EqpropConfig(**{"jacreg": 0.0, **knobs}), seed).gradients(batch)
     return flat_gradient(model), {name: float(value) for name, value in sums.items()}
 
 
@@ -62,21 +63,34 @@ def cosine(a, b):
     return float(F.cosine_similarity(a, b, dim=0))
 
 
+def plain_rotation(x):
+    length, width = x.shape[1], x.shape[3]
+    angles = [[[t / 10_000 ** (i / width) for i in range(0, width, 2)]] for t in range(length)]
+    angles = torch.tensor(angles, dtype=x.dtype)
+    (even, odd), cos, sin = (x[..., ::2], x[..., 1::2]), angles.cos(), angles.sin()
+    return torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2)
+
+
 def plain_block(model, z):
     (rows, length, dim), heads = z.shape, model.config.heads
     qkv = F.linear(F.layer_norm(z, (dim,), model.attention_gain, model.attention_bias), model.qkv)
     q, k, v = qkv.view(rows, length, heads, 3, -1).unbind(3)
     if model.config.qk_norm:
         q, k = (F.rms_norm(t, (dim // heads,), eps=1e-5) for t in (q, k))
-    scores = torch.einsum("rqhd,rkhd->rhqk", q, k) / (dim // heads) ** 0.5
+    if model.config.rotary:
+        q, k = plain_rotation(q), plain_rotation(k)
+    scores = model.config.qk_gain * torch.einsum("rqhd,rkhd->rhqk", q, k) / (dim // heads) ** 0.5
     weights = scores.masked_fill(~torch.ones(length, length, dtype=torch.bool).tril(), -torch.inf).softmax(-1)
     attended = F.linear(torch.einsum("rhqk,rkhd->rqhd", weights, v).flatten(2), model.out)
     hidden = F.linear(F.layer_norm(z, (dim,), model.mlp_gain, model.mlp_bias), model.up)
+    if model.config.gated:
+        gate, linear = hidden.chunk(2, -1)
+        return attended + F.linear(gate * gate.sigmoid() * linear, model.down)
     return attended + F.linear(F.gelu(hidden, approximate="tanh"), model.down)
 
 
 def plain_force(model, ids, z):
-    x = model.tokens[ids] + model.positions[: ids.shape[1]]
+    x = model.tokens[ids] + (0 if model.config.rotary else model.positions[: ids.shape[1]])
     return x - (1 + model.config.leak) * z + plain_block(model, z)
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from eqprop.support import (
+    MODERN,
     cosine,
     error,
     flat_gradient,
@@ -34,8 +35,9 @@ def wide():
     return model, batch, oracle(model, batch)
 
 
-def test_adjoint_matches_finite_differences():
-    model, batch = make_model(), make_batch()
+@pytest.mark.parametrize("block", [{}, MODERN], ids=["plain", "modern"])
+def test_adjoint_matches_finite_differences(block):
+    model, batch = make_model(**block, strength=5.0 if block else 10.0), make_batch()
     run(model, batch, "adjoint", **TIGHT)
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from eqprop.support import error, gradient, make_batch, make_model, oracle, rows_of, run
 
 from samestep.eqprop.config import EqpropConfig
-from samestep.eqprop.jacobian import Jacobian
+from samestep.eqprop.transformer.jacobian import BlockJacobian
 from samestep.errors import UsageError
 
 
@@ -54,7 +54,7 @@ def test_more_nudged_steps_are_more_exact(case, knob, others):
 
 
 def test_track_moves_the_correction_to_the_midpoint(case, monkeypatch):
-    linearised = count_calls(monkeypatch, Jacobian, "at")
+    linearised = count_calls(monkeypatch, BlockJacobian, "at")
     frozen, _ = euler(case, track=False, hr=0.5)
     assert len(linearised) == 1
     tracking, _ = euler(case, track=True, hr=0.5)
@@ -64,7 +64,7 @@ def test_track_moves_the_correction_to_the_midpoint(case, monkeypatch):
 
 @pytest.mark.parametrize(("knobs", "per_step"), [({}, 2), ({"holofast": True}, 1), ({"corr_every": 2}, 1)])
 def test_holofast_and_corr_every_save_products_and_keep_the_fixed_point(case, monkeypatch, knobs, per_step):
-    calls = count_calls(monkeypatch, Jacobian, "skew_times")
+    calls = count_calls(monkeypatch, BlockJacobian, "skew_times")
     estimate, _ = euler(case, t2sel=150, **knobs)
     assert len(calls) == 150 * per_step
     assert error(estimate, oracle(*case)) < 1e-3

@@ -1,49 +1,52 @@
 import pytest
 import torch
-from eqprop.support import VOCAB, make_batch, make_model, plain_block, plain_force
+from eqprop.support import MODERN, VOCAB, make_batch, make_model, plain_block, plain_force
 
 from samestep.eqprop.config import EqpropConfig
-from samestep.eqprop.holomorphic import complex_block
-from samestep.eqprop.jacobian import Jacobian
-from samestep.eqprop.model import Block, EquilibriumConfig, EquilibriumTransformer
+from samestep.eqprop.transformer.block import Block
+from samestep.eqprop.transformer.holomorphic import complex_block
+from samestep.eqprop.transformer.jacobian import BlockJacobian
+from samestep.eqprop.transformer.model import EquilibriumConfig, EquilibriumTransformer
 from samestep.errors import UsageError
 
-both_norms = pytest.mark.parametrize("qk_norm", [True, False])
+every_block = pytest.mark.parametrize(
+    "block", [{}, {"qk_norm": False}, MODERN, {"rotary": True, "qk_norm": False}], ids=str
+)
 
 
 def states(count):
     return torch.randn(count, 3, 8, 16, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
 
-@both_norms
+@every_block
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("grad", [True, False])
-def test_folded_block_is_the_plain_one(qk_norm, fused, grad):
-    model, (z,) = make_model(qk_norm=qk_norm), states(1)
+def test_folded_block_is_the_plain_one(block, fused, grad):
+    model, (z,) = make_model(**block), states(1)
     with torch.set_grad_enabled(grad):
-        torch.testing.assert_close(model.block()(z, fused), plain_block(model, z), rtol=0, atol=1e-12)
+        torch.testing.assert_close(model.block(8)(z, fused), plain_block(model, z), rtol=0, atol=1e-12)
 
 
-@both_norms
-def test_written_jacobian_products_are_autograds(qk_norm):
-    model, (z, u) = make_model(qk_norm=qk_norm), states(2)
+@every_block
+def test_written_jacobian_products_are_autograds(block):
+    model, (z, u) = make_model(**block), states(2)
     value, forward = torch.autograd.functional.jvp(lambda z: plain_block(model, z), z, u)
     _, backward = torch.autograd.functional.vjp(lambda z: plain_block(model, z), z, u)
     with torch.no_grad():
-        jacobian, rows = Jacobian.at(model.block(), z), torch.tensor([2, 0])
+        jacobian, rows = BlockJacobian.at(model.block(8), z), torch.tensor([2, 0])
         found = jacobian.value, jacobian.times(u), jacobian.transposed_times(u)
         torch.testing.assert_close(found, (value, forward, backward), rtol=0, atol=1e-12)
         skew = jacobian.select(rows).skew_times(u[rows])
         torch.testing.assert_close(skew, (forward - backward)[rows], rtol=0, atol=1e-12)
 
 
-@both_norms
-def test_complex_block_is_the_analytic_continuation(qk_norm):
-    model, (z, u) = make_model(qk_norm=qk_norm), states(2)
+@every_block
+def test_complex_block_is_the_analytic_continuation(block):
+    model, (z, u) = make_model(**block), states(2)
     expected = torch.autograd.functional.jvp(lambda z: plain_block(model, z), z, u)
     with torch.no_grad():
         # A tiny imaginary step gives the derivative only if nothing conjugates.
-        moved = complex_block(model.block(), torch.complex(z, 1e-20 * u))
+        moved = complex_block(model.block(8), torch.complex(z, 1e-20 * u))
     torch.testing.assert_close((moved.real, moved.imag * 1e20), expected, rtol=0, atol=1e-12)
 
 
@@ -65,9 +68,10 @@ def test_later_tokens_leave_earlier_logits_untouched():
     assert not torch.allclose(first[:, 5:], second[:, 5:])
 
 
+@every_block
 @torch.no_grad()
-def test_extend_matches_forward_and_relaxes_only_new_positions(monkeypatch):
-    model, ids = make_model(EqpropConfig(t1=20)), make_batch().inputs
+def test_extend_matches_forward_and_relaxes_only_new_positions(monkeypatch, block):
+    model, ids = make_model(EqpropConfig(t1=20), **block), make_batch().inputs
     logits, cache, lengths = model(ids), {}, []
     call = Block.__call__
     monkeypatch.setattr(
@@ -91,7 +95,10 @@ def test_initial_scales():
     assert set(filter(model.is_embedding, values)) == {"tokens", "positions", "head"}
 
 
-@pytest.mark.parametrize(("sizes", "message"), [({"heads": 5}, "must divide"), ({"heads": 0}, "at least 1")])
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [({"heads": 5}, "must divide"), ({"heads": 0}, "at least 1"), ({"heads": 64, "rotary": True}, "even")],
+)
 def test_bad_sizes_are_refused(sizes, message):
     with pytest.raises(UsageError, match=message):
         EquilibriumConfig(VOCAB, **sizes)

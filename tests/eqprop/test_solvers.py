@@ -6,33 +6,35 @@ import torch
 from eqprop.support import cosine, error, gradient, make_batch, make_model, oracle, run
 
 from samestep.engine.objective import MicroBatch
-from samestep.eqprop.anderson import anderson
+from samestep.eqprop import loop
+from samestep.eqprop.anderson import Anderson
 from samestep.eqprop.config import EqpropConfig
+from samestep.eqprop.field import PerRow
 from samestep.eqprop.nudged import euler_estimate
 
 
 @dataclass
-class Linear:
+class Linear(PerRow):
     matrices: torch.Tensor
     goals: torch.Tensor
 
     def __call__(self, u):
         return self.goals - (self.matrices @ u[..., None])[..., 0]
 
-    def select(self, rows):
-        return Linear(self.matrices[rows], self.goals[rows])
 
-
-def test_anderson_solves_each_row_whatever_happens_to_the_others():
+@pytest.mark.parametrize("masked", [False, True])
+def test_anderson_solves_each_row_whatever_happens_to_the_others(monkeypatch, masked):
+    monkeypatch.setattr(loop, "masks", lambda tensor: masked)
     generator = torch.Generator().manual_seed(0)
     spread = torch.linspace(0.01, 0.2, 6)[:, None, None]
     matrices = (2 * torch.eye(30) + spread * torch.randn(6, 30, 30, generator=generator)).double()
     goals = torch.randn(6, 30, generator=generator).double()
     matrices[1] = 0  # has no solution
     goals[2] = torch.nan
-    found = anderson(Linear(matrices, goals), torch.zeros_like(goals), lambda u, rows: 1e-10, 100, 0.25)
-    assert found.converged.tolist() == [True, False, False, True, True, True]
-    good = found.converged
+    solver = Anderson(Linear(matrices, goals), torch.zeros_like(goals), torch.full((6,), 1e-10), 0.25, 5)
+    found = loop.solve(solver, 100)
+    good = ~found.unfinished
+    assert good.tolist() == [True, False, False, True, True, True]
     torch.testing.assert_close(found.state[good], torch.linalg.solve(matrices[good], goals[good]))
     assert found.iterations[0] < found.iterations[5] < found.iterations[1] == 100
 
@@ -47,7 +49,7 @@ def test_a_dip_in_the_force_draws_steps_backwards_unless_they_are_forbidden(neve
         return force
 
     start = torch.full((1, 1), -0.5, dtype=torch.float64)
-    found = anderson(dip, start, lambda u, rows: 1e-8, 200, 0.25, never_backwards)
+    found = loop.solve(Anderson(dip, start, 1e-8, 0.25, 5, never_backwards), 200)
     assert all((after - u) * force >= 0 for (u, force), (after, _) in pairwise(visits)) == never_backwards
     if never_backwards:
         assert float(found.state) == pytest.approx(3)

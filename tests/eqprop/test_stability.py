@@ -19,8 +19,8 @@ from eqprop.support import (
 )
 
 from samestep.eqprop.config import EqpropConfig
-from samestep.eqprop.rule import make_rule
 from samestep.eqprop.stability import Controller
+from samestep.eqprop.transformer.objective import TransformerObjective
 
 every_rule = pytest.mark.parametrize("rule", ["eqprop", "adjoint", "bptt"])
 
@@ -33,7 +33,9 @@ def take_step(rule, step):
 
 def rule_with(strength=10.0, **knobs):
     config = EqpropConfig(**knobs)
-    return make_rule("eqprop", make_model(config, strength=strength, dtype=torch.float32), config, 0)
+    return TransformerObjective(
+        make_model(config, strength=strength, dtype=torch.float32), "eqprop", config, 0
+    )
 
 
 def test_jacobian_penalty_estimates_the_gradient_of_the_frobenius_norm():

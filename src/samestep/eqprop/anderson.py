@@ -1,128 +1,105 @@
-"""Anderson acceleration, one sequence at a time.
+"""Anderson acceleration, one row at a time.
 
-Every coefficient and every decision to stop belongs to one row, so a sequence's answer does not depend,
-beyond rounding, on which others share its micro-batch.
+Every coefficient and every decision to stop belongs to one row, so a row's answer does not depend, beyond
+rounding, on which others share its micro-batch.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 
-MEMORY = 5
+from samestep.eqprop import loop
+from samestep.eqprop.field import flat, row_norms
+
 RIDGE = 1e-4
 
 
-class Field(Protocol):
-    """A force on states whose first dim is the rows."""
+class Anderson(loop.Solver):
+    """Finds where `field` vanishes, by mixing the last `memory` plain steps u + damping · field(u).
 
-    def __call__(self, state: Tensor, /) -> Tensor: ...
-
-    def select(self, rows: Tensor) -> Self:
-        """The same force on some of the rows."""
-
-
-class Solution(NamedTuple):
-    state: Tensor  # the start, for a row that did not converge
-    force: Tensor  # [rows] norm of the force at `state`, where it converged
-    converged: Tensor  # [rows]
-    iterations: Tensor  # [rows] evaluations of the force
-
-
-def row_norms(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(_flat(x), dim=1)
-
-
-def anderson(
-    field: Field,
-    start: Tensor,
-    tolerance: Callable[[Tensor, Tensor], Tensor],
-    limit: int,
-    damping: float,
-    never_backwards: bool = False,
-) -> Solution:
-    """Find where `field` vanishes. `tolerance(state, rows)` is the force that is small enough for each.
-
-    Extrapolation seeks a small force, so in a nonlinear field it can be trapped where the force dips without
-    vanishing. With `never_backwards`, a step against the force gives way to a plain one, which goes through.
+    Args:
+        tolerance: [rows] norms of the force that are small enough, or one fraction of the state's norm.
+        never_backwards: Replace a step against the force with a plain one. Mixing seeks a small force, so in a
+            nonlinear field it can be trapped where the force dips without vanishing.
+        one_more_step: Let a row that has met its tolerance take the step that is already computed.
     """
-    count, device = len(start), start.device
-    u = _flat(start)
-    solution = Solution(
-        start.clone(),
-        u.new_full((count,), torch.inf),
-        torch.zeros(count, dtype=torch.bool, device=device),
-        torch.full((count,), limit, device=device),
-    )
-    rows = torch.arange(count, device=device)
-    live = torch.ones_like(solution.converged)
-    history = _History(u)
-    for iteration in range(1, limit + 1):
-        state = _shaped(u, start)
-        force = _flat(field(state))
-        size = row_norms(force)
-        done = (size <= tolerance(state, rows)) & size.isfinite() & live
-        if done.any():
-            finished = rows[done]
-            solution.state[finished], solution.force[finished] = state[done], size[done]
-            solution.converged[finished], solution.iterations[finished] = True, iteration
-            live &= ~done
-            kept = live.nonzero()[:, 0]
-            if len(kept) == 0:
-                break
-            # Dropping rows copies every buffer, so wait until it saves a quarter of the work.
-            if 4 * len(kept) <= 3 * len(rows):
-                rows, live, u, force = rows[kept], live[kept], u[kept], force[kept]
-                field = field.select(kept)
-                history.keep(kept)
-        plain = u.add(force, alpha=damping)
-        mixed = history.extrapolate(plain, force)
-        if never_backwards:
-            mixed = torch.where((mixed - u).mul_(force).sum(1, keepdim=True) < 0, plain, mixed)
-        u = mixed
-    return solution
 
+    shared = ("ridge",)
+    drop_at = 0.75  # dropping rows copies every buffer
 
-class _History:
-    """The last few changes of force and of proposal, each pair scaled to a unit change of force."""
-
-    def __init__(self, u: Tensor) -> None:
+    def __init__(
+        self,
+        field: Callable[[Tensor], Tensor],
+        start: Tensor,
+        tolerance: Tensor | float,
+        damping: float,
+        memory: int,
+        never_backwards: bool = False,
+        one_more_step: bool = False,
+    ) -> None:
+        super().__init__(start)
+        self.field, self.tolerance, self.damping, self.memory = field, tolerance, damping, memory
+        self.never_backwards, self.one_more_step = never_backwards, one_more_step
+        u = flat(self.state)
         rows, size = u.shape
-        # A slot that is still zero gets a zero coefficient.
-        self.forces = u.new_zeros(rows, MEMORY, size)
-        self.proposals = u.new_zeros(rows, MEMORY, size)
-        self.gram = u.new_zeros(rows, MEMORY, MEMORY)
-        self.ridge = RIDGE * torch.eye(MEMORY, dtype=u.dtype, device=u.device)
-        self.last: tuple[Tensor, Tensor] | None = None
-        self.slot = 0
+        self.last_force, self.last_plain = torch.empty_like(u), torch.empty_like(u)
+        # Changes from one iteration to the next, each pair scaled to a unit change of force. A slot that is
+        # still zero gets a zero coefficient.
+        self.force_changes = u.new_zeros(rows, memory, size)
+        self.plain_changes = u.new_zeros(rows, memory, size)
+        self.gram = u.new_zeros(rows, memory, memory)
+        self.ridge = RIDGE * torch.eye(memory, dtype=u.dtype, device=u.device)
 
-    def keep(self, rows: Tensor) -> None:
-        self.forces, self.proposals, self.gram = self.forces[rows], self.proposals[rows], self.gram[rows]
-        if self.last is not None:
-            self.last = self.last[0][rows], self.last[1][rows]
+    def phase(self, iteration: int) -> int:
+        return iteration and 1 + (iteration - 1) % self.memory
 
-    def extrapolate(self, proposal: Tensor, force: Tensor) -> Tensor:
-        """Correct `proposal` by the mix of past changes that best cancels `force`."""
-        last, self.last = self.last, (proposal, force)
-        if last is None:
-            return proposal
-        slot, self.slot = self.slot, (self.slot + 1) % MEMORY
-        change = force - last[1]
+    def step(self, iteration: int) -> None:
+        u, force = flat(self.state), flat(self.field(self.state))
+        size = row_norms(force)
+        enough = self.tolerance if isinstance(self.tolerance, Tensor) else self.tolerance * row_norms(u)
+        going_on = self.moving & ~((size <= enough) & size.isfinite())
+        self.force.copy_(size)
+        self.iterations += self.moving
+
+        new = plain = u.add(force, alpha=self.damping)
+        if iteration:
+            new = plain - self._mix(plain, force, self.phase(iteration) - 1)
+            if self.never_backwards:
+                new = torch.where((new - u).mul_(force).sum(1, keepdim=True) < 0, plain, new)
+        self.last_force.copy_(force)
+        self.last_plain.copy_(plain)
+        torch.where((self.moving if self.one_more_step else going_on)[:, None], new, u, out=u)
+        self.moving.copy_(going_on)
+
+    def _mix(self, plain: Tensor, force: Tensor, slot: int) -> Tensor:
+        """Record the newest change in `slot`, and return the mix of past changes that best cancels `force`."""
+        change = force - self.last_force
         scale = torch.linalg.vector_norm(change, dim=1, keepdim=True).reciprocal_().nan_to_num_(posinf=0.0)
-        self.forces[:, slot] = change.mul_(scale)
-        torch.sub(proposal, last[0], out=self.proposals[:, slot]).mul_(scale)
-        self.gram[:, slot] = self.gram[:, :, slot] = change[:, None].bmm(self.forces.mT)[:, 0]
-        # The _ex form does not raise: a row that has blown up must not stop the others.
-        mix = torch.linalg.solve_ex(self.gram + self.ridge, force[:, None].bmm(self.forces.mT).mT).result
-        return proposal - mix.mT.bmm(self.proposals)[:, 0]
+        self.force_changes[:, slot] = change.mul_(scale)
+        torch.sub(plain, self.last_plain, out=self.plain_changes[:, slot]).mul_(scale)
+        self.gram[:, slot] = self.gram[:, :, slot] = _dots(self.force_changes, change)
+        weights = _solve(self.gram + self.ridge, _dots(self.force_changes, force)[:, :, None])
+        if loop.masks(force):
+            return (weights * self.plain_changes).sum(1)
+        return weights.mT.bmm(self.plain_changes)[:, 0]
 
 
-def _flat(x: Tensor) -> Tensor:
-    return (torch.view_as_real(x) if x.is_complex() else x).flatten(1)
+def _dots(vectors: Tensor, other: Tensor) -> Tensor:
+    """[rows, memory, size] · [rows, size] -> [rows, memory]."""
+    if loop.masks(other):  # a product with so few outputs would leave most of a GPU idle
+        return (vectors * other[:, None]).sum(2)
+    return other[:, None].bmm(vectors.mT)[:, 0]
 
 
-def _shaped(flat: Tensor, like: Tensor) -> Tensor:
-    if like.is_complex():
-        return torch.view_as_complex(flat.view(-1, *like.shape[1:], 2))
-    return flat.view(-1, *like.shape[1:])
+def _solve(matrices: Tensor, sides: Tensor) -> Tensor:
+    """Small positive definite systems. Neither way raises: a row that has blown up must not stop the others."""
+    if not loop.masks(sides):
+        return torch.linalg.solve_ex(matrices, sides).result
+    # Gauss-Jordan, since torch may pick a library that a CUDA graph cannot capture.
+    table = torch.cat([matrices, sides], 2)
+    for i in range(table.shape[1]):
+        pivot_row = table[:, i] / table[:, i, i, None]
+        table = table.addcmul(table[:, :, i, None], pivot_row[:, None], value=-1)
+        table[:, i] = pivot_row
+    return table[:, :, -1:]

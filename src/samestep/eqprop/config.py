@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, fields
 from typing import Literal
 
-from samestep.errors import UsageError
+from samestep.errors import UsageError, flag
 
 DEFAULTS: dict[str, object] = {
     "dim": 64,
@@ -25,13 +25,23 @@ here, because the trainer's own follows the optimizer and the width."""
 
 _POSITIVE = {
     *("t1", "eps", "t2", "beta", "hr", "corr_every", "res_target"),
-    *("free_tol", "free_iters", "nudge_tol", "nudge_iters"),
+    *("free_tol", "free_iters", "nudge_tol", "nudge_iters", "damping", "memory", "qk_gain", "embed_std"),
 }
+TRANSFORMER_ONLY = ("rotary", "gated", "qk_gain", "embed_std", "leak", "sdpa")
 
 
 @dataclass(frozen=True)
 class EqpropConfig:
     """Equilibrium propagation (--rule eqprop). The adjoint and bptt rules share the relevant flags."""
+
+    rotary: bool = False
+    """Rotate queries and keys by their positions, instead of learning a table of positions."""
+    gated: bool = False
+    """A SwiGLU layer 8/3 × --dim wide, instead of a GELU layer 4 × --dim wide."""
+    qk_gain: float = 1.0
+    """Multiplies attention's scores, which QK-norm otherwise keeps within ± the root of a head's width."""
+    embed_std: float = 1.0
+    """Standard deviation of the first embeddings."""
 
     solver: Literal["anderson", "euler"] = "anderson"
     """anderson is the fast step, and falls back to Euler for a sequence that does not converge.
@@ -77,6 +87,15 @@ class EqpropConfig:
     """Anderson: the nudged phase ends when the force is this fraction of the nudge."""
     nudge_iters: int = 40
     """Anderson: nudged iterations before a sequence falls back to Euler."""
+    damping: float = 0.5
+    """Anderson: size of a plain step, as a fraction of the one that would be exact without the block."""
+    memory: int = 5
+    """Anderson: how many past steps it mixes."""
+    warm_start: bool = False
+    """Anderson: start a pair's second copy from the first one's mirror image, and let each solve hand on the
+    step that it has computed but not yet checked."""
+    tf32: bool = False
+    """Anderson, on a GPU: use TF32 in the free phase and the correction, if their tolerances allow it."""
 
     jacreg: float = 0.1
     """First and least weight of the penalty on the block's Jacobian. 0 turns it off."""
@@ -94,6 +113,17 @@ class EqpropConfig:
     res_gate: float = 0.0
     """A sequence whose residual is above this contributes only its penalties. 0 turns the gate off."""
 
+    cosine_every: int = 0
+    """Steps between measurements of the gradient's cosine with the exact one; 0 for none. Changes no bit."""
+
+    @property
+    def rounds_free_phase(self) -> bool:
+        return self.tf32 and self.free_tol >= 2e-3  # TF32 leaves about 5e-4 of noise in the force
+
+    @property
+    def rounds_correction(self) -> bool:
+        return self.tf32 and self.nudge_tol >= 1e-2
+
     def __post_init__(self) -> None:
         if self.solver not in ("anderson", "euler"):
             raise UsageError(f"--solver must be anderson or euler, not {self.solver!r}.")
@@ -106,7 +136,7 @@ class EqpropConfig:
             number = isinstance(value, int if field.type is int else int | float) and math.isfinite(value)
             if not number or value < 0 or (positive and value == 0):
                 bound = "above 0" if positive else "of 0 or more"
-                raise UsageError(f"{_flag(field.name)} must be {kind} {bound}, not {value!r}.")
+                raise UsageError(f"{flag(field.name)} must be {kind} {bound}, not {value!r}.")
         if self.holo == 1:
             raise UsageError("--holo must be 0 (plain, one-sided) or at least 2 (that many nudged copies).")
         if self.eps * (1 + self.leak) >= 2:
@@ -118,7 +148,3 @@ class EqpropConfig:
             raise UsageError(
                 f"--jacreg {self.jacreg} is above --jacreg-max {self.jacreg_max}. Raise --jacreg-max too."
             )
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from samestep.eqprop.model import GELU_CUBIC, GELU_LINEAR, Block, inverse_rms
+from samestep.eqprop.transformer.block import GELU_CUBIC, GELU_LINEAR, Block, inverse_rms
 
 
 def complex_block(block: Block, z: Tensor) -> Tensor:
@@ -20,10 +20,14 @@ def complex_block(block: Block, z: Tensor) -> Tensor:
     if block.qk_norm:
         q, k = q * inverse_rms(q), k * inverse_rms(k)
     future = torch.ones(z.shape[1], z.shape[1], dtype=torch.bool, device=z.device).triu(1)
-    mixed = complex_softmax(q @ k.mT * q.shape[-1] ** -0.5, future) @ v
+    mixed = complex_softmax(q @ k.mT * block.score_scale, future) @ v
     h = times_real(normed, block.up) + block.up_bias
     # tanh, because the complex sigmoid overflows far from zero.
-    hidden = h / 2 * (1 + torch.tanh(h / 2 * (GELU_LINEAR + GELU_CUBIC * h * h)))
+    if block.gated:
+        gate, linear = h.chunk(2, -1)
+        hidden = gate / 2 * (1 + torch.tanh(gate / 2)) * linear
+    else:
+        hidden = h / 2 * (1 + torch.tanh(h / 2 * (GELU_LINEAR + GELU_CUBIC * h * h)))
     return times_real(mixed.transpose(1, 2).flatten(2), block.out) + times_real(hidden, block.down)
 
 

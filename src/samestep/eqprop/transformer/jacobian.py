@@ -3,36 +3,36 @@
 Autograd has to repeat the forward pass for each Jv. Written out, Jv and Jᵀv each cost about one pass.
 """
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from samestep.eqprop.model import (
+from samestep.eqprop.field import Jacobian
+from samestep.eqprop.transformer.block import (
     GELU_CUBIC,
     GELU_LINEAR,
     NORM_EPS,
     Block,
-    attention_weights,
     gelu_gate,
     inverse_rms,
     project,
 )
 
 
-@dataclass(frozen=True)
-class Jacobian:
+@dataclass
+class BlockJacobian(Jacobian):
     """J = ∂G/∂z at one state. Use it under `no_grad`. Every tensor's first dim is the rows."""
 
     block: Block
     value: Tensor  # G(z) [rows, length, dim]
     normed: Tensor  # [rows, length, dim]
     norm_scale: Tensor  # [rows, length, 1]
-    qkv: Tensor  # [rows, heads, 3, length, head_dim], after QK-norm
+    qkv: Tensor  # [rows, heads, 3, length, head_dim], after rotation and QK-norm
     qk_scale: Tensor | None  # [rows, heads, 2, length, 1]
     weights: Tensor  # [rows, heads, length, length]
-    slope: Tensor  # of GELU [rows, length, 4 * dim]
+    slope: Tensor  # of the activation, by each of its inputs [rows, length, columns of `up`]
 
     @classmethod
     def at(cls, block: Block, z: Tensor) -> Self:
@@ -43,44 +43,31 @@ class Jacobian:
             qk_scale = inverse_rms(qkv[:, :, :2])
             qkv[:, :, :2] *= qk_scale
         q, k, v = qkv.unbind(2)
-        weights = attention_weights(q, k)
+        weights = block.attention_weights(q, k)
         h = project(normed, block.up).add_(block.up_bias)
-        gate = gelu_gate(h)
-        hidden = h * gate
-        inner_slope = torch.addcmul(h.new_full((), GELU_LINEAR), h, h, value=3 * GELU_CUBIC)
-        slope = gate.addcmul(inner_slope.mul_(hidden), 1 - gate)
+        hidden, slope = _swiglu_and_slope(h) if block.gated else _gelu_and_slope(h)
         return cls(block, block.join(weights @ v, hidden), normed, norm_scale, qkv, qk_scale, weights, slope)
 
-    def select(self, rows: Tensor) -> Self:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{name: t[rows] for name, t in values.items() if isinstance(t, Tensor)})  # type: ignore[arg-type]
-
     def times(self, u: Tensor) -> Tensor:
-        """J u, for u [rows, length, dim]."""
         block = self.block
         q, k, v = self.qkv.unbind(2)
         d_normed = self._through_norm(u)
         dq, dk, dv = self._through_qk_norm(block.split(project(d_normed, block.qkv))).unbind(2)
         d_weights = self._through_softmax((dq @ k.mT).add_(q @ dk.mT))
         d_mixed = (d_weights @ v).add_(self.weights @ dv)
-        return block.join(d_mixed, project(d_normed, block.up).mul_(self.slope))
+        d_hidden = project(d_normed, block.up).mul_(self.slope)
+        return block.join(d_mixed, torch.add(*d_hidden.chunk(2, -1)) if block.gated else d_hidden)
 
     def transposed_times(self, u: Tensor) -> Tensor:
-        """Jᵀ u."""
         block = self.block
         q, k, v = self.qkv.unbind(2)
         d_mixed = project(u, block.out.T).unflatten(2, (block.heads, -1)).transpose(1, 2).contiguous()
         d_scores = self._through_softmax(d_mixed @ v.mT)
         d_qkv = torch.stack([d_scores @ k, d_scores.mT @ q, self.weights.mT @ d_mixed], 2)
-        d_qkv = self._through_qk_norm(d_qkv).permute(0, 3, 1, 2, 4).flatten(2)
-        d_hidden = project(u, block.down.T).mul_(self.slope)
+        d_qkv = block.merge(self._through_qk_norm(d_qkv))
+        d_hidden = project(u, block.down.T)
+        d_hidden = (torch.cat([d_hidden, d_hidden], -1) if block.gated else d_hidden).mul_(self.slope)
         return self._through_norm(project(d_qkv, block.qkv.T).add_(project(d_hidden, block.up.T)))
-
-    def skew_times(self, u: Tensor) -> Tensor:
-        """(J - Jᵀ) u, the correction. u may be complex."""
-        if u.is_complex():
-            return torch.complex(self.skew_times(u.real), self.skew_times(u.imag))
-        return self.times(u).sub_(self.transposed_times(u))
 
     # These three Jacobians are symmetric, so each serves both directions.
 
@@ -98,4 +85,18 @@ class Jacobian:
     def _through_softmax(self, u: Tensor) -> Tensor:
         u = u.mul_(self.weights)
         u = u.addcmul_(self.weights, u.sum(-1, keepdim=True), value=-1)
-        return u.mul_(self.qkv.shape[-1] ** -0.5)
+        return u.mul_(self.block.score_scale)
+
+
+def _gelu_and_slope(h: Tensor) -> tuple[Tensor, Tensor]:
+    gate = gelu_gate(h)
+    hidden = h * gate
+    inner_slope = torch.addcmul(h.new_full((), GELU_LINEAR), h, h, value=3 * GELU_CUBIC)
+    return hidden, gate.addcmul(inner_slope.mul_(hidden), 1 - gate)
+
+
+def _swiglu_and_slope(h: Tensor) -> tuple[Tensor, Tensor]:
+    gate, linear = h.chunk(2, -1)
+    share = gate.sigmoid()
+    opened = gate * share
+    return opened * linear, torch.cat([share.addcmul(opened, 1 - share).mul_(linear), opened], -1)

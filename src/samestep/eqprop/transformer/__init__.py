@@ -1,0 +1,1 @@
+"""The equilibrium transformer, with its derivatives written out by hand."""
