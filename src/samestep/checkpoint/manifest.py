@@ -17,6 +17,7 @@ from samestep.mesh.shard import Shard
 FORMAT = 1
 MANIFEST = "manifest.json"
 CHECKPOINTS = "checkpoints"
+SHARD_FILE = re.compile(r"rank\d+-\d+\.safetensors")
 
 
 class Damaged(RunError):
@@ -24,8 +25,9 @@ class Damaged(RunError):
 
 
 def complete(folder: Path) -> list[Path]:
-    """Published checkpoints, newest first."""
+    """Published checkpoints, newest first. A folder with none of a checkpoint's files is not one."""
     found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    found = [path for path in found if (path / MANIFEST).exists() or any(path.glob("rank*.safetensors"))]
     return sorted(found, key=lambda path: -int(path.name[5:]))
 
 

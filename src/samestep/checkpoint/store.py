@@ -1,25 +1,205 @@
-"""Checkpoints: one folder a step, of safetensors files and a JSON manifest. docs/formats.md has the format."""
+"""Checkpoints: one folder a step, of safetensors files and a JSON manifest. docs/formats.md has the format.
+
+A thread of each rank copies its shards during the next forward and backward pass, and then writes them to a draft
+folder. Once all have, rank 0's thread adds the manifest, renames the folder, and removes old checkpoints.
+"""
 
 import contextlib
 import hashlib
 import itertools
 import json
+import re
 import shutil
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from samestep import files
-from samestep.checkpoint.manifest import FORMAT, MANIFEST, Damaged, Manifest, complete, read_manifest, seal
+from samestep.checkpoint.manifest import (
+    FORMAT,
+    MANIFEST,
+    SHARD_FILE,
+    Damaged,
+    Manifest,
+    complete,
+    read_manifest,
+    seal,
+)
 from samestep.checkpoint.tensor_file import bytes_of, header_for
 from samestep.errors import RunError
 from samestep.mesh.axis import Axis
 from samestep.mesh.shard import Shard
 
 State = Mapping[str, Sequence[tuple[Shard, Tensor]]]  # kind of tensor -> flat shards
+
+
+class Check(Protocol):
+    """A condition for publishing a checkpoint."""
+
+    def report(self) -> Any:
+        """This rank's findings, as JSON values. Called while the state stands still, maybe from a thread."""
+
+    def judge(self, step: int, reports: list[Any]) -> None:
+        """Raise RunError if the checkpoint must not be kept."""
+
+
+@dataclass
+class _Draft:
+    step: int
+    manifest: dict[str, Any]
+    texts: Mapping[str, str]
+    check: Check | None
+    snapshot: Future[tuple[State, Any]] | None  # the state and the check's report, until they are written
+    work: Future[Any]  # first the writing, then the publishing
+    publishing: bool = False
+
+
+class Saver:
+    """Writes checkpoints into `folder`, keeping the last `keep` and each multiple of `keep_every`.
+
+    `begin`, `advance` and `finish` are collective. `before_publishing` runs on rank 0's thread.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        world: Axis,
+        keep: int,
+        keep_every: int = 0,
+        before_publishing: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.folder, self.world, self.keep, self.keep_every = folder, world, keep, keep_every
+        self.before_publishing = before_publishing
+        self._draft: _Draft | None = None
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f".step-{step:08d}.partial"
+
+    def begin(
+        self,
+        step: int,
+        state: State,
+        tensors: Sequence[Shard],
+        facts: Mapping[str, Any],
+        texts: Mapping[str, str],
+        background: bool,
+        check: Check | None = None,
+    ) -> None:
+        """Start writing this rank's shards. Rank 0's `facts` go in the manifest, and its `texts` beside it.
+
+        In the `background`, `state` must not change until `wait_for_copy` has returned.
+        """
+        self.finish()
+        path = self._path(step)
+
+        def make_folder() -> None:
+            with self._explaining(step):
+                for leftover in self.folder.glob(".step-*"):
+                    if re.fullmatch(r"\.step-\d{8,}\.(partial|old)", leftover.name):
+                        shutil.rmtree(leftover, ignore_errors=True)
+                path.mkdir(parents=True)
+
+        def take_snapshot() -> tuple[State, Any]:
+            copied = _copied(state) if background else state
+            return copied, check and check.report()
+
+        def write(snapshot: Future[tuple[State, Any]]) -> tuple[dict[str, Any], Any]:
+            copied, report = snapshot.result()
+            return _write(path, self.world.index, copied), report
+
+        self.world.on_first(make_folder)
+        thread = ThreadPoolExecutor(1)
+        if all(values.is_cpu for shards in state.values() for _, values in shards):
+            snapshot = thread.submit(take_snapshot)
+        else:  # a second thread's use of the GPU would break the capture of a CUDA graph
+            snapshot = Future()
+            snapshot.set_result(take_snapshot())
+        shapes = {t.name: {"shape": t.full_shape, "dim": t.dim, "slices": t.slices} for t in tensors}
+        manifest = {"format": FORMAT, "step": step, **facts, "tensors": shapes}
+        self._draft = _Draft(step, manifest, texts, check, snapshot, thread.submit(write, snapshot))
+        thread.shutdown(wait=False)
+        if not background:
+            self.finish()
+
+    def wait_for_copy(self) -> None:
+        if self._draft and self._draft.snapshot:
+            wait([self._draft.snapshot])
+            self._draft.snapshot = None  # so that the copy is freed once it is written
+
+    @property
+    def ready(self) -> bool:
+        """Whether a checkpoint is under way, and `advance` would not wait for this rank."""
+        return self._draft is not None and self._draft.work.done()
+
+    def advance(self) -> None:
+        """Wait for the writing and start the publishing, or wait for that. An error of any rank's thread is raised."""
+        draft, self._draft = self._draft, None
+        if draft is None:
+            return
+
+        def result() -> Any:
+            with self._explaining(draft.step):
+                return draft.work.result()
+
+        try:
+            results = self.world.together(result)
+            if draft.publishing:
+                return
+            if draft.check:
+                draft.check.judge(draft.step, [report for _, report in results])
+        except RunError:
+            shutil.rmtree(self._path(draft.step), ignore_errors=True)
+            raise
+        entries = {name: entry for theirs, _ in results for name, entry in theirs.items()}
+        thread = ThreadPoolExecutor(1)
+        draft.work = thread.submit(lambda: self._publish(draft, entries) if self.world.index == 0 else None)
+        thread.shutdown(wait=False)
+        draft.snapshot, draft.publishing, self._draft = None, True, draft
+
+    def finish(self) -> None:
+        """Wait until the checkpoint under way, if any, is published."""
+        while self._draft:
+            self.advance()
+
+    def _publish(self, draft: _Draft, entries: dict[str, Any]) -> None:
+        path, final = self._path(draft.step), self.folder / f"step-{draft.step:08d}"
+        self.before_publishing()
+        for name, text in draft.texts.items():
+            files.write_text(path / name, text)
+            entries[name] = {"sha256": files.sha256_of(path / name)}
+        files.write_text(path / MANIFEST, json.dumps(seal({**draft.manifest, "files": entries})))
+        if final in complete(self.folder):
+            _discard(final, draft.texts)
+        if final.exists():
+            files.set_aside(final)
+        path.rename(final)
+        files.sync(self.folder)
+        # A link, or a name that is spelled otherwise, is the user's doing.
+        steps = {each: int(each.name[5:]) for each in complete(self.folder) if not each.is_symlink()}
+        ours = [
+            each for each, step in steps.items() if each.name == f"step-{step:08d}" and step <= draft.step
+        ]
+        for old in ours[self.keep :]:
+            if not self.keep_every or steps[old] % self.keep_every:
+                _discard(old, draft.texts)
+
+    @contextlib.contextmanager
+    def _explaining(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"could not write the checkpoint of step {step} in {self.folder}: {error}. Older checkpoints are "
+                "intact. Check that the folder has space and that every host sees it, then continue with --resume"
+            ) from error
+
+
+def _copied(state: State) -> State:
+    return {kind: [(s, v.detach().to("cpu", copy=True)) for s, v in shards] for kind, shards in state.items()}
 
 
 def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> str:
@@ -35,7 +215,7 @@ def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> str:
 
 
 def _write(folder: Path, rank: int, state: State) -> dict[str, Any]:
-    """One rank's files, synced and hashed, as manifest entries."""
+    """Write one rank's files, and return their entries in the manifest."""
     entries = {}
     for number, (kind, shards) in enumerate(state.items()):
         if not shards:
@@ -50,100 +230,16 @@ def _write(folder: Path, rank: int, state: State) -> dict[str, Any]:
     return entries
 
 
-class Saver:
-    """Writes checkpoints into `folder`, keeping the last `keep`. All methods but `written` are collective."""
-
-    def __init__(self, folder: Path, world: Axis, keep: int) -> None:
-        self.folder, self.world, self.keep = folder, world, keep
-        self._pending: tuple[int, Future[dict[str, Any]], dict[str, Any], Mapping[str, str]] | None = None
-
-    def _draft(self, step: int) -> Path:
-        return self.folder / f".step-{step:08d}.partial"
-
-    def begin(
-        self,
-        step: int,
-        state: State,
-        tensors: Sequence[Shard],
-        facts: Mapping[str, Any],
-        texts: Mapping[str, str],
-        background: bool,
-    ) -> None:
-        """Start writing this rank's shards. Rank 0's `facts` go in the manifest, and its `texts` beside it."""
-        self.finish()
-        draft = self._draft(step)
-
-        def make_draft() -> None:
-            with self._explaining(step):
-                for leftover in self.folder.glob(".step-*"):
-                    shutil.rmtree(leftover, ignore_errors=True)
-                draft.mkdir(parents=True)
-
-        self.world.on_first(make_draft)
-        if background:  # training goes on, so the writer needs a copy
-            state = {kind: [(s, v.to("cpu", copy=True)) for s, v in shards] for kind, shards in state.items()}
-        shapes = {t.name: {"shape": t.full_shape, "dim": t.dim, "slices": t.slices} for t in tensors}
-        writer = ThreadPoolExecutor(1)
-        written = writer.submit(_write, draft, self.world.index, state)
-        writer.shutdown(wait=False)
-        self._pending = step, written, {"format": FORMAT, "step": step, **facts, "tensors": shapes}, texts
-        if not background:
-            self.finish()
-
-    @property
-    def written(self) -> bool:
-        """Whether this rank has finished writing a checkpoint that is not yet published."""
-        return self._pending is not None and self._pending[1].done()
-
-    def finish(self) -> None:
-        """Wait for the checkpoint under way, if any, and publish it."""
-        if self._pending is None:
-            return
-        (step, written, manifest, texts), self._pending = self._pending, None
-        draft = self._draft(step)
-
-        def wait() -> dict[str, Any]:
-            with self._explaining(step):
-                return written.result()
-
-        def publish() -> None:
-            with self._explaining(step):
-                for name, text in texts.items():
-                    files.write_text(draft / name, text)
-                    entries[name] = {"sha256": files.sha256_of(draft / name)}
-                files.write_text(draft / MANIFEST, json.dumps(seal({**manifest, "files": entries})))
-                final = self.folder / f"step-{step:08d}"
-                if final.exists():
-                    _discard(final)
-                draft.rename(final)
-                files.sync(self.folder)
-                for old in complete(self.folder)[self.keep :]:
-                    _discard(old)
-
-        try:
-            entries = {name: entry for theirs in self.world.together(wait) for name, entry in theirs.items()}
-            self.world.on_first(publish)
-        except RunError:
-            shutil.rmtree(draft, ignore_errors=True)
-            raise
-
-    @contextlib.contextmanager
-    def _explaining(self, step: int) -> Any:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(
-                f"could not write the checkpoint of step {step} in {self.folder}: {error}. Older checkpoints are "
-                "intact. Check that the folder has space and that every host sees it, then continue with --resume"
-            ) from error
-
-
-def _discard(checkpoint: Path) -> None:
-    # Renamed first, so that a crash leaves no half-removed checkpoint that looks damaged.
-    doomed = checkpoint.with_name(f".{checkpoint.name}.old")
-    shutil.rmtree(doomed, ignore_errors=True)
-    checkpoint.rename(doomed)
-    shutil.rmtree(doomed, ignore_errors=True)
+def _discard(checkpoint: Path, texts: Mapping[str, str]) -> None:
+    """Remove a checkpoint's own files. Whatever the user has put beside them stays where it is."""
+    everything = list(checkpoint.iterdir())
+    ours = [path for path in everything if path.name in (MANIFEST, *texts) or SHARD_FILE.fullmatch(path.name)]
+    if ours == everything:
+        # Renamed first, so that a crash leaves no half-removed checkpoint that looks damaged.
+        shutil.rmtree(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.old")), ignore_errors=True)
+    else:
+        for path in ours:
+            path.unlink()
 
 
 def newest_intact(folder: Path, world: Axis, warn: Callable[[str], None]) -> Manifest | None:

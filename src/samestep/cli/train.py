@@ -48,5 +48,5 @@ def main(argv: Sequence[str]) -> int:
     if first:
         display.show_spec(spec, memory=options.dry_run)
     if not options.dry_run and (summary := job.run(spec, listener)):
-        display.show_summary(spec, summary)
+        display.show_summary(spec.moved_to(Path(summary.get("moved_to", out))), summary)
     return 0

@@ -25,7 +25,7 @@ class Weights:
         # In shared memory there is one copy, so a rank may write only once a collective has shown that all
         # have finished reading.
         shared = mesh.dp.shared(numel, dtype, mesh.device) if partition.zero else None
-        self._is_shared = shared is not None
+        self.is_shared = shared is not None
         self.working = torch.zeros(numel, dtype=dtype, device=mesh.device) if shared is None else shared
         self._in_place = not partition.zero or len(self.buckets) == 1
         if self._in_place:
@@ -67,7 +67,7 @@ class Weights:
     def all_gather(self) -> None:
         for bucket in () if self._in_place else self._resident:
             self.working[bucket.owned] = self.rounded[bucket.updated]
-        if self._is_shared:
+        if self.is_shared:
             self.mesh.dp.barrier()
         elif self.partition.zero:
             for wait in [self.mesh.dp.gather_runs(self.working[b.span], b.lengths) for b in self._resident]:

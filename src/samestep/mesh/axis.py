@@ -78,7 +78,7 @@ class Axis:
                 if self._mailbox and mine.device.type == "cpu":
                     self._mailbox.all_gather(_bytes(mine.contiguous()), rows)
                 else:
-                    dist.all_gather(list(rows), _bytes(mine.contiguous()), self.group)
+                    self._wait(dist.all_gather(list(rows), _bytes(mine.contiguous()), self.group, True), rows)
         return everyone
 
     def all_to_all(self, sent: Tensor, to_each: list[int], received: Tensor, from_each: list[int]) -> None:
@@ -91,7 +91,7 @@ class Axis:
             received.copy_(on_host)
         else:
             with self._collective():
-                dist.all_to_all_single(received, sent, from_each, to_each, self.group)
+                self._wait(dist.all_to_all_single(received, sent, from_each, to_each, self.group, True), sent)
 
     def scatter_runs(self, flat: Tensor, lengths: list[int], senders: list[bool]) -> Callable[[], Tensor]:
         """Start sending run i of `flat` to rank i: a reduce-scatter that leaves the adding to the caller.
@@ -128,8 +128,14 @@ class Axis:
     def _finish(self, pending: list[Any], result: Tensor) -> Tensor:
         with self._collective():
             for work in pending:
-                work.wait()  # with NCCL the stream waits, and not the host
+                self._wait(work, result)
         return result
+
+    def _wait(self, work: Any, moved: Tensor) -> None:
+        if self.watch and self.group and moved.is_cpu:
+            self.watch.wait(work, self.group)
+        else:
+            work.wait()  # with NCCL the stream waits, and not the host
 
     @functools.cached_property
     def _relay(self) -> Tensor | None:

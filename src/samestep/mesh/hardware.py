@@ -6,6 +6,7 @@ import functools
 import math
 import os
 import platform
+import re
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +20,16 @@ from samestep.errors import UsageError
 
 # Raised, for a type of device, by any commit whose kernels round differently. Release 7a89e27 recorded none: it is 1.
 ARITHMETIC = {"cpu": 1, "cuda": 2}
+
+# What a fact was in the releases that did not record it, where that is known.
+UNRECORDED = {"arithmetic": 1}
+# Variables by which MKL, oneDNN, OpenBLAS and torch choose their kernels, or how threads cut a sum.
+MATHS_SWITCHES = re.compile(
+    r"MKL_(CBWR|ENABLE_INSTRUCTIONS|DEBUG_CPU_TYPE|NUM_STRIPES|DOMAIN_NUM_THREADS|THREADING_LAYER|BLAS_COMPUTE_MODE)"
+    r"|(ONE|MKL)?DNNL?_(MAX_CPU_ISA|CPU_ISA_HINTS|DEFAULT_FPMATH_MODE)|OPENBLAS_CORETYPE|OMP_(DYNAMIC|THREAD_LIMIT)"
+    r"|TORCH_(MKLDNN_MATMUL_\w+|LINEAR_FLATTEN_3D|BLAS_PREFER_\w+|CUDNN_SDPA_\w+)|DISABLE_ADDMM_CUDA_LT"
+    r"|CUBLAS(LT_WORKSPACE_SIZE|_EMULAT\w+)|TORCHINDUCTOR_(MAX_AUTOTUNE|COORDINATE_DESCENT|CPP_|EMULATE_)\w*"
+)
 
 
 def cores() -> int:
@@ -108,6 +119,10 @@ def describe(device: torch.device) -> dict[str, str | int]:
         "torch": str(torch.__version__),
         "threads": torch.get_num_threads(),
     }
+    switches = sorted(
+        f"{name}={value}" for name, value in os.environ.items() if MATHS_SWITCHES.fullmatch(name)
+    )
+    facts["switches"] = " ".join(switches) or "none"
     facts["arithmetic"] = ARITHMETIC[device.type]
     if device.type == "cuda":
         tf32 = (
@@ -120,7 +135,7 @@ def describe(device: torch.device) -> dict[str, str | int]:
 
 def platform_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """A phrase for each fact that differs. One that was not recorded is not known to, except `arithmetic`."""
-    before = {"arithmetic": 1, **before}
+    before = {**UNRECORDED, **before}
     return [
         f"{key} was {before[key]}, now {value}"
         for key, value in now.items()

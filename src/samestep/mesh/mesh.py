@@ -81,8 +81,9 @@ def connect(
     def axis(members: list[list[int]]) -> Axis:
         if len(members[0]) == 1:
             return Axis()
-        # A new group ignores the job's timeout unless it is told.
-        groups = [dist.new_group(ranks, timedelta(seconds=timeout), backend) for ranks in members]
+        # `Watch` times Gloo's collectives. NCCL's have only its own timeout, which each new group must be told.
+        limit = timedelta(seconds=timeout) if device.type == "cuda" else timedelta(days=365)
+        groups = [dist.new_group(ranks, limit, backend) for ranks in members]
         joined = Axis(next(g for g, ranks in zip(groups, members, strict=True) if rank in ranks), watch)
         if all(joined.gather_json(shared_memory)):
             joined.share_memory(timeout)

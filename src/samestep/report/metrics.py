@@ -1,8 +1,10 @@
 """metrics.jsonl and summary.json."""
 
+import contextlib
 import json
 import math
 import os
+import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -82,16 +84,27 @@ class MetricsLog:
     def __init__(self, run: Path, step: int) -> None:
         self.path = run / METRICS
         self._file = self.path.open("a+b", buffering=0)
-        end = 0
+        end = read = 0
         with self.path.open("rb") as earlier:
-            for line in earlier:
-                try:
-                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                        break
-                except (ValueError, KeyError, TypeError):
-                    pass  # not ours to judge, unless it is the tail
-                end += len(line)
+            for line in earlier:  # a spoiled line may claim any step, so none but `step` ends the search
+                read += len(line)
+                with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+                    if line.endswith(b"\n") and 0 < (logged := json.loads(line)["step"]) <= step:
+                        end = read
+                        if logged == step:
+                            break
         self._file.truncate(end)
+
+    def restore(self, run: Path) -> None:
+        """Go on in `run`. If the file is not there, its rows are copied from the one that is still open."""
+        self.path = run / METRICS
+        if not self.path.exists():
+            self._file.seek(0)
+            with self.path.open("wb") as copy:
+                shutil.copyfileobj(self._file, copy)
+            # In place, since a thread may be about to sync the descriptor.
+            with self.path.open("a+b") as copy:
+                os.dup2(copy.fileno(), self._file.fileno(), inheritable=False)
 
     def write(self, row: Mapping[str, Any]) -> None:
         line = (json.dumps(_stored(row)) + "\n").encode()

@@ -1,29 +1,25 @@
-"""What a run keeps: checkpoints, and the best model."""
+"""What a run keeps in its folder, and how it starts from what is there."""
 
-import hashlib
-import math
-import os
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
-import torch
-
-from samestep import files
 from samestep.checkpoint import store
 from samestep.checkpoint.manifest import CHECKPOINTS
-from samestep.checkpoint.model_file import read_header, read_model, write_model
 from samestep.config.file import config_text
-from samestep.config.recipe import check_continuation, differences
+from samestep.config.recipe import check_continuation
 from samestep.config.record import record_change
 from samestep.config.resolve import unused_by
-from samestep.errors import NewerFormat, RunError, UsageError
+from samestep.errors import RunError
 from samestep.mesh import hardware
-from samestep.mesh.watch import name_ranks
 from samestep.models.saved import describe
 from samestep.optim.schedule import learning_rate
-from samestep.run import run_folder
-from samestep.run.resume import read_run_config
+from samestep.report.metrics import write_summary
+from samestep.run import best_model, run_folder
+from samestep.run.live_folder import LiveFolder
+from samestep.run.replicas import ReplicaCheck
 from samestep.run.trainer import Trainer
 from samestep.version import __version__
 
@@ -41,61 +37,61 @@ class Progress:
 
 
 class Checkpointer:
-    """Its methods are collective."""
+    """Writes a run's checkpoints, best model, metrics and summary. Every rank must call each method."""
 
     def __init__(self, trainer: Trainer, warn: Callable[[str], None]) -> None:
         self.trainer, self.warn, self.world = trainer, warn, trainer.mesh.world
         self.spec = spec = trainer.spec
         assert spec.out
-        self.out = spec.out
-        self.saver = store.Saver(self.out / CHECKPOINTS, self.world, spec.config.output.keep)
+        self.out = spec.out  # it and `spec` follow the folder if that moves
         self.platform: dict[str, Any] = hardware.describe(trainer.mesh.device)
         self.progress = Progress()
-        self.saved_step = 0
+        self.saved_step = 0  # of the last checkpoint that was begun or loaded
+        self.owed = False  # whether checkpoints may have been lost with the folder
+        self._copying = False
+        self._folder: LiveFolder | None = None  # on rank 0
         self._texts = {  # the config first: it is what marks the folder as a run's
             run_folder.CONFIG: config_text(spec.config, unused_by(spec.config.step.rule)),
             run_folder.TOKENIZER: spec.corpus.tokenizer.to_json(),
         }
+        self.saver = store.Saver(
+            self.out / CHECKPOINTS, self.world, spec.config.output.keep, before_publishing=self._sync_log
+        )
+        trainer.before_update = self._wait_for_copy
 
     def start(self) -> None:
         """Load the newest intact checkpoint, or else the first weights; then record the config."""
-        trainer = self.trainer
         manifest = store.newest_intact(self.saver.folder, self.world, self.warn) if self.spec.resume else None
-        if manifest is None:
-            trainer.initialise()
-        else:
+        if manifest:
             check_continuation(manifest["recipe"], self.spec.recipe, self.out)
-            trainer.restore(manifest)
-            self.saved_step = manifest["step"]
-            self.progress = Progress(**manifest["progress"])
-            self._mention_changes(manifest["platform"], manifest["recipe"]["steps"])
-        if self.spec.resume:
-            self._adopt_best()
-        self.world.on_first(self._write_texts)
+            self.trainer.restore(manifest)
+            self.saved_step, self.progress = manifest["step"], Progress(**manifest["progress"])
+            self._record_platform(manifest["platform"])
+            self._mention_more_steps(manifest["recipe"]["steps"])
+        else:
+            self.trainer.initialise()
+        best = self.world.on_first(lambda: best_model.adopt(self.spec.best_path, self.spec, self.warn))
+        self.progress.best_val_loss, self.progress.best_step = best or (None, None)
 
-    def _write_texts(self) -> None:
-        for path in (*(self.out / name for name in run_folder.OURS), self.spec.best_path):
-            files.remove_drafts(path)
-        if os.path.lexists(config := self.out / run_folder.CONFIG):
-            try:
-                read_run_config(config)
-            except UsageError:
-                files.set_aside(config)
-        for name, text in self._texts.items():
-            files.write_text(self.out / name, text)
+        def open_folder() -> None:
+            self._folder = LiveFolder(self.out, self._texts, self.trainer.steps_done, self.warn)
 
-    def _mention_changes(self, platform: dict[str, Any], steps: int) -> None:
-        changes = hardware.platform_changes(platform, self.platform)
+        self.world.on_first(open_folder)
+
+    def _record_platform(self, before: dict[str, Any]) -> None:
+        changes = hardware.platform_changes(before, self.platform)
         if changes and not self.spec.config.kernels.portable:
             self.warn(
                 f"the platform has changed ({'; '.join(changes)}), so the bits may part from a straight run's"
             )
-        config, step = self.spec.config, self.trainer.steps_done
         # The recipe's own record has the threads, since a replay can follow them.
         now = {key: value for key, value in self.platform.items() if key != "threads"}
-        before = {key: platform.get(key, 1 if key == "arithmetic" else now[key]) for key in now}
-        if earlier := record_change(platform.get("earlier", ()), before, now, step):
+        phases = before.get("earlier", ())
+        if earlier := record_change(phases, hardware.UNRECORDED | before, now, self.trainer.steps_done):
             self.platform["earlier"] = list(earlier)
+
+    def _mention_more_steps(self, steps: int) -> None:
+        config, step = self.spec.config, self.trainer.steps_done
         if config.step.steps != steps:
             old, new = (learning_rate(config.update, step, total) for total in (steps, config.step.steps))
             self.warn(
@@ -104,94 +100,83 @@ class Checkpointer:
                 f"{old:.3g} to {new:.3g}"
             )
 
-    def _adopt_best(self) -> None:
-        """The best model may be newer than the checkpoint, and a worse one must not replace it."""
+    def log(self, row: Mapping[str, Any]) -> None:
+        if self._folder:
+            self._folder.log.write(row)
 
-        path = self.spec.best_path
+    def _sync_log(self) -> None:
+        assert self._folder
+        self._folder.log.sync()
 
-        def stored() -> tuple[float | None, int] | None:
-            if not os.path.lexists(path):
-                return None
-            ours = not self.spec.config.output.ckpt  # in the run folder, a file that does not read was ours
-            try:
-                facts, _ = read_header(path)
-                changeable = {"steps": 0, "earlier": []}
-                ours = not differences(
-                    facts.get("recipe", {"seed": None}) | changeable, self.spec.recipe | changeable
-                )
-                if ours:
-                    read_model(path)
-                    return facts["val_loss"], facts["step"]
-            except NewerFormat:
-                raise
-            except UsageError as error:
-                if ours:
-                    self.warn(f"{error}. It is now {files.set_aside(path).name}")
-                    return None
-            raise UsageError(f"{path} is not this run's model; move it away, or choose another --ckpt")
-
-        self.progress.best_val_loss, self.progress.best_step = self.world.on_first(stored) or (None, None)
-
-    def save_best(self, val_loss: float | None) -> None:
-        step, tensors = self.trainer.steps_done, self.trainer.full_weights()
-        shapes = {tensor.name: tensor.full_shape for tensor in self.trainer.partition.tensors}
-        facts = {
-            "model": describe(self.spec.model),
-            "step": step,
-            "val_loss": val_loss,
-            "recipe": self.spec.recipe,
-        }
-
-        def write() -> None:
-            try:
-                if self.world.index == 0:
-                    texts = {"tokenizer": self._texts[run_folder.TOKENIZER]}
-                    write_model(self.spec.best_path, shapes, tensors, facts, texts)
-            finally:
-                for _ in tensors:  # every rank sends its part of each, also when rank 0 has failed to write
-                    pass
-
-        self.world.together(write)
-        self.progress.best_val_loss, self.progress.best_step = val_loss, step
+    def _wait_for_copy(self) -> None:
+        if self._copying:
+            self._copying = False
+            self.saver.wait_for_copy()
+            self.trainer.mesh.dp.barrier()  # in shared memory, our update changes what the others are reading
 
     def save(self, background: bool) -> None:
-        trainer = self.trainer
-        if trainer.steps_done == self.saved_step:
-            return
-        self.saver.finish()
-        self._check_replicas()
-        names = [tensor.name for tensor in trainer.partition.tensors]
-        facts = {
-            "samestep": __version__,
-            "recipe": self.spec.recipe,
-            "platform": self.platform,
-            "model": describe(self.spec.model),
-            "updates": dict(zip(names, trainer.update.counts, strict=True)),
-            "rule": trainer.rule.state_dict(),
-            "progress": asdict(self.progress),
-        }
-        state = trainer.state(trainer.partition.counted(self.world.index))
-        self.saver.begin(trainer.steps_done, state, trainer.partition.tensors, facts, self._texts, background)
-        self.saved_step = trainer.steps_done
+        self._in_folder(lambda: self._begin_saving(background))
 
-    def _check_replicas(self) -> None:
-        """A checkpoint holds one copy of each number, so make sure that the copies agree, and are numbers."""
-        trainer, tp = self.trainer, self.trainer.mesh.tp.size
-        replicated, sliced = hashlib.sha256(), hashlib.sha256()
-        if self.world.size > 1:
-            for part, values in trainer.weights.replicas():
-                digest = replicated if part.shard.slices == 1 else sliced
-                digest.update(values.cpu().view(torch.uint8).numpy().data)
-        finite = math.isfinite(trainer.weights.master.sum().item())
-        reports = self.world.gather_json((replicated.hexdigest(), sliced.hexdigest(), finite))
-        if not all(report[2] for report in reports):
-            raise RunError(
-                f"the weights are not finite after step {trainer.steps_done}, so they were not saved. "
-                "Earlier checkpoints are intact; start again with a lower --max-lr"
-            )
-        odd = [r for r, report in enumerate(reports) if report[:2] != [reports[0][0], reports[r % tp][1]]]
-        if odd:
-            raise RunError(
-                f"after step {trainer.steps_done} the replica on {name_ranks(odd)} differs from the first, so it was "
-                "not saved. Earlier checkpoints are intact; check the hardware, then continue with --resume"
-            )
+    def _begin_saving(self, background: bool) -> None:
+        trainer = self.trainer
+        self.saver.finish()
+        if trainer.steps_done != self.saved_step or self.owed:
+            names = [tensor.name for tensor in trainer.partition.tensors]
+            facts = {
+                "samestep": __version__,
+                "recipe": self.spec.recipe,
+                "platform": self.platform,
+                "model": describe(self.spec.model),
+                "updates": dict(zip(names, trainer.update.counts, strict=True)),
+                "rule": trainer.rule.state_dict(),
+                "progress": asdict(self.progress),
+            }
+            state = trainer.state(trainer.partition.counted(self.world.index))
+            tensors, check = trainer.partition.tensors, ReplicaCheck(trainer.weights)
+            self.saver.begin(trainer.steps_done, state, tensors, facts, self._texts, background, check)
+            self.saved_step, self.owed, self._copying = trainer.steps_done, False, background
+
+    def advance(self) -> None:
+        """Move a background save on, once it is `saver.ready` on every rank."""
+        self._in_folder(self.saver.advance)
+
+    def save_best(self, val_loss: float | None) -> None:
+        texts = {"tokenizer": self._texts[run_folder.TOKENIZER]}
+        self._in_folder(
+            lambda: best_model.write(self.spec.best_path, self.trainer, val_loss, texts, self.warn)
+        )
+        self.progress.best_val_loss, self.progress.best_step = val_loss, self.trainer.steps_done
+
+    def save_summary(self, summary: Mapping[str, Any]) -> None:
+        self._in_folder(lambda: self.world.on_first(lambda: write_summary(self.out, summary)))
+        if self.owed:
+            self.save(background=False)
+
+    def _in_folder(self, write: Callable[[], object]) -> None:
+        """Write in the run folder, wherever it is now, and once more if it went away meanwhile."""
+        self.follow_folder()
+        try:
+            write()
+        except RunError:
+            if not self.follow_folder():
+                raise
+            write()
+
+    def follow_folder(self) -> bool:
+        """Returns whether the folder had been moved, or had to be mended."""
+        has_saved = bool(self.saved_step) and not self.owed
+        found = self.world.on_first(lambda: self._folder.mend(has_saved) if self._folder else None)
+        if found is None:
+            return False
+        with contextlib.suppress(RunError):  # a checkpoint under way has lost its place
+            self.saver.finish()
+        self.spec, self.out = self.spec.moved_to(Path(found)), Path(found)
+        self.owed = bool(self.trainer.steps_done)
+        self.saver.folder = self.out / CHECKPOINTS
+        if not self.world.on_first(self.spec.best_path.exists):
+            self.progress.best_val_loss = self.progress.best_step = None
+        return True
+
+    def close(self) -> None:
+        if self._folder:
+            self._folder.close()

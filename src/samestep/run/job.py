@@ -15,6 +15,7 @@ from samestep.mesh.rendezvous import current_job
 from samestep.mesh.signals import on_stop_signal
 from samestep.run import run_folder
 from samestep.run.listener import Listener
+from samestep.run.live_folder import Anchor
 from samestep.run.loop import train
 from samestep.run.memory import require_room
 from samestep.run.spec import RunSpec
@@ -51,6 +52,8 @@ def run(spec: RunSpec, listener: Listener) -> dict[str, Any] | None:
         restarts = spec.config.layout.max_restarts
         if spec.ranks == 1 and not restarts:
             return _run_rank(spec, listener, signals)
+        assert spec.out
+        anchor = stack.enter_context(contextlib.closing(Anchor(spec.out)))
         for attempt in range(1, restarts + 1):
             try:
                 return launch(_run_rank, spec.ranks, spec, listener, signals, seen=signals)[0]
@@ -58,7 +61,7 @@ def run(spec: RunSpec, listener: Listener) -> dict[str, Any] | None:
                 if signals:
                     raise
                 listener.warn(f"{error}; restart {attempt} of {restarts}, from the last checkpoint")
-                spec = replace(spec, resume=True)
+                spec = replace(spec.moved_to(anchor.find() or anchor.path), resume=True)
         return launch(_run_rank, spec.ranks, spec, listener, signals, seen=signals)[0]
 
 

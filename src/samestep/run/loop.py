@@ -11,7 +11,7 @@ import torch
 from samestep.checkpoint.model_file import weights_sha256
 from samestep.engine.running_hash import chain
 from samestep.errors import RunError
-from samestep.report.metrics import MetricsLog, read_summary, write_summary
+from samestep.report.metrics import read_summary
 from samestep.run import assemble
 from samestep.run.checkpointer import Checkpointer
 from samestep.run.listener import Listener
@@ -24,71 +24,66 @@ MOST_SKIPPED_IN_A_ROW = 5
 
 def train(trainer: Trainer, listener: Listener, signals: list[int]) -> dict[str, Any]:
     """Train to the end, to --stop-after, or until a stop signal appears in `signals`. Returns the summary."""
+    with contextlib.closing(Checkpointer(trainer, listener.warn)) as checkpointer:
+        return _train(trainer, checkpointer, listener, signals)
+
+
+def _train(
+    trainer: Trainer, checkpointer: Checkpointer, listener: Listener, signals: list[int]
+) -> dict[str, Any]:
     spec, world = trainer.spec, trainer.mesh.world
     output, steps = spec.config.output, spec.config.step.steps
     began = last_saved = time.monotonic()
-    checkpointer = Checkpointer(trainer, listener.warn)
     checkpointer.start()
     progress, speed = checkpointer.progress, Speedometer(trainer)
     first_step, stopped_by, val_loss = trainer.steps_done, 0, None
     listener.started(spec, first_step)
 
-    with contextlib.ExitStack() as stack:
-        log = (
-            stack.enter_context(contextlib.closing(MetricsLog(checkpointer.out, first_step)))
-            if world.index == 0
-            else None
-        )
-        while trainer.steps_done < min(spec.stop_after or steps, steps) and not stopped_by:
-            # What a single rank knows travels with the gradients, so that all decide alike.
-            overdue = output.save_every is None and time.monotonic() - last_saved > SAVE_SECONDS
-            torch.set_num_threads(spec.config.at(trainer.steps_done + 1).kernels.threads)
-            clock = time.perf_counter()
-            result = trainer.step([max(signals, default=0), overdue, checkpointer.saver.written])
-            row: dict[str, Any] = result.row | speed.add(time.perf_counter() - clock, result.row)
-            row["hash"] = progress.running_hash = chain(progress.running_hash, result.checksum)
-            stop_signals, overdues, written = zip(*result.flags, strict=True)
-            step, stopped_by = trainer.steps_done, int(max(stop_signals))
+    last = min(spec.stop_after or steps, steps)
+    while trainer.steps_done < last and not stopped_by:
+        # What a single rank knows travels with the gradients, so that all decide alike.
+        overdue = output.save_every is None and time.monotonic() - last_saved > SAVE_SECONDS
+        torch.set_num_threads(spec.config.at(trainer.steps_done + 1).kernels.threads)
+        clock = time.perf_counter()
+        result = trainer.step([max(signals, default=0), overdue, checkpointer.saver.ready])
+        row: dict[str, Any] = result.row | speed.add(time.perf_counter() - clock, result.row)
+        row["hash"] = progress.running_hash = chain(progress.running_hash, result.checksum)
+        stop_signals, overdues, ready = zip(*result.flags, strict=True)
+        step, stopped_by = trainer.steps_done, int(max(stop_signals))
 
-            if result.skipped:
-                progress.skipped_in_a_row += 1
-                listener.warn(f"step {step} has a non-finite loss or gradient, so every rank skips it")
-            else:
-                progress.skipped_in_a_row, progress.train_loss = 0, row["loss"]
-                progress.first_loss = row["loss"] if progress.first_loss is None else progress.first_loss
-            if advice := trainer.rule.advice():
-                listener.warn(advice)
-            if step == steps or (output.eval_every and step % output.eval_every == 0):
-                if (measured := _validate(trainer, checkpointer, last=step == steps)) is not None:
-                    row["val_loss"] = measured
-                val_loss = measured if step == steps else None
-            if log:
-                log.write(row)
-            listener.stepped(row)
+        if result.skipped:
+            progress.skipped_in_a_row += 1
+            listener.warn(f"step {step} has a non-finite loss or gradient, so every rank skips it")
+        else:
+            progress.skipped_in_a_row, progress.train_loss = 0, row["loss"]
+            progress.first_loss = row["loss"] if progress.first_loss is None else progress.first_loss
+        if advice := trainer.rule.advice():
+            listener.warn(advice)
+        if step == steps or (output.eval_every and step % output.eval_every == 0):
+            if (measured := _validate(trainer, checkpointer, last=step == steps)) is not None:
+                row["val_loss"] = measured
+            val_loss = measured if step == steps else None
+        checkpointer.log(row)
+        listener.stepped(row)
 
-            if progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
-                checkpointer.saver.finish()
-                kept = (
-                    f"The checkpoint of step {checkpointer.saved_step} is intact. "
-                    if checkpointer.saved_step
-                    else ""
-                )
-                raise RunError(
-                    f"the gradient was non-finite for {progress.skipped_in_a_row} steps in a row, up to step {step}. "
-                    f"{kept}Try a lower --max-lr, a longer --warmup or --no-bf16"
-                )
-            if all(written):
-                checkpointer.saver.finish()
-            due = any(overdues) or (output.save_every and step % output.save_every == 0)
-            if due and not result.skipped:
-                if log:
-                    log.sync()
-                checkpointer.save(background=True)
-                last_saved = time.monotonic()
-        if log:
-            log.sync()
+        if progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
+            checkpointer.saver.finish()
+            kept = (
+                f"The checkpoint of step {checkpointer.saved_step} is intact. "
+                if checkpointer.saved_step
+                else ""
+            )
+            raise RunError(
+                f"the gradient was non-finite for {progress.skipped_in_a_row} steps in a row, up to step {step}. "
+                f"{kept}Try a lower --max-lr, a longer --warmup or --no-bf16"
+            )
+        if all(ready):
+            checkpointer.advance()
+        due = any(overdues) or checkpointer.owed or (output.save_every and step % output.save_every == 0)
+        if due and not result.skipped and step < last and not stopped_by:  # the last save needs no copy
+            checkpointer.save(background=True)
+            last_saved = time.monotonic()
     checkpointer.save(background=False)
-    checkpointer.saver.finish()
 
     # A signal leaves no time to validate.
     if val_loss is None and not stopped_by and len(trainer.validation):
@@ -120,8 +115,8 @@ def train(trainer: Trainer, listener: Listener, signals: list[int]) -> dict[str,
     ):
         timings = ("tokens_per_second", "exchange_ms", "seconds", "ranks", "platform")
         summary |= {name: earlier[name] for name in timings if name in earlier}
-    world.on_first(lambda: write_summary(checkpointer.out, summary))
-    return summary
+    checkpointer.save_summary(summary)
+    return summary | ({} if checkpointer.out == spec.out else {"moved_to": str(checkpointer.out)})
 
 
 def _validate(trainer: Trainer, checkpointer: Checkpointer, last: bool) -> float | None:
@@ -130,6 +125,7 @@ def _validate(trainer: Trainer, checkpointer: Checkpointer, last: bool) -> float
         if last:
             checkpointer.save_best(None)
         return None
+    checkpointer.follow_folder()  # the best model may have been lost with it
     batches, best = trainer.config.output.eval_batches, checkpointer.progress.best_val_loss
     loss = trainer.evaluate(0 if last else batches)
     if math.isfinite(loss):

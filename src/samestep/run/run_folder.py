@@ -133,20 +133,20 @@ def claim(out: Path, best: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if _real(best) != model_path(_real(out) / BEST):
             beside = best.with_name(f".{best.name}.samestep-lock")
-            stack.enter_context(_lock(beside, best, "--ckpt"))
+            stack.enter_context(lock(beside, best, "--ckpt"))
             stack.callback(beside.unlink, missing_ok=True)
-        stack.enter_context(_lock(out / LOCK, out, "--out"))
+        stack.enter_context(lock(out / LOCK, out, "--out"))
         yield
 
 
 @contextlib.contextmanager
-def _lock(path: Path, guarded: Path, flag: str) -> Iterator[None]:
+def lock(path: Path, guarded: Path, flag: str) -> Iterator[None]:
     try:
         if path.is_file() and path.stat().st_size:  # ours are empty, and taking a lock empties its file
             raise UsageError(f"a run would overwrite {path}; move it away, or choose another {flag}")
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path)
-        lock.acquire(timeout=LOCK_SECONDS)
+        held = FileLock(path)
+        held.acquire(timeout=LOCK_SECONDS)
     except Timeout as error:
         raise UsageError(f"another run is using {guarded}; stop it, or choose another {flag}") from error
     except OSError as error:
@@ -154,4 +154,4 @@ def _lock(path: Path, guarded: Path, flag: str) -> Iterator[None]:
     try:
         yield
     finally:
-        lock.release()
+        held.release()

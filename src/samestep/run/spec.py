@@ -75,6 +75,16 @@ class RunSpec:
         assert self.out
         return model_path(Path(self.config.output.ckpt or self.out / run_folder.BEST))
 
+    def moved_to(self, out: Path) -> "RunSpec":
+        """The same run after its folder has moved, with a --ckpt that was inside it."""
+        assert self.out
+        ckpt, old = self.config.output.ckpt, os.path.abspath(self.out)
+        if ckpt and Path(ckpt).is_relative_to(old):
+            ckpt = os.path.abspath(out / Path(ckpt).relative_to(old))
+        return replace(
+            self, out=out, config=replace(self.config, output=replace(self.config.output, ckpt=ckpt))
+        )
+
     def learning_rate(self, step: int) -> float:
         config = self.config.at(step)
         return learning_rate(config.update, step, config.step.steps, config.kernels.portable)
