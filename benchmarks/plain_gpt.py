@@ -1,6 +1,6 @@
-"""The baseline: a GPT-2 and a training loop in plain PyTorch, with the settings of nanoGPT's CPU recipe.
+"""The baseline: a GPT-2 and a training loop in plain PyTorch, with nanoGPT's settings.
 
-As a script it runs that recipe's 2,000 steps on a text file, with its periodic evaluation.
+As a script it runs nanoGPT's CPU recipe, 2,000 steps on a text file, with its periodic evaluation.
 """
 
 import math
@@ -50,15 +50,19 @@ def random_rows(tokens: Tensor, batch: int, seq: int) -> Tensor:
     return tokens[torch.randint(len(tokens) - seq, (batch, 1)) + torch.arange(seq + 1)]
 
 
-def stepper(
-    model: Gpt, tokens: Tensor, batch: int, bf16: bool = False, tuned: bool = False
-) -> Callable[..., float]:
-    """One training step. `tuned` compiles the model and fuses the optimizer."""
+def adamw(model: Gpt, fused: bool) -> torch.optim.AdamW:
     groups = [
         {"params": [p for p in model.parameters() if p.dim() == dims], "weight_decay": decay}
         for dims, decay in ((2, 0.1), (1, 0.0))
     ]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=tuned or None)
+    return torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=fused or None)
+
+
+def stepper(
+    model: Gpt, tokens: Tensor, batch: int, bf16: bool = False, tuned: bool = False
+) -> Callable[..., float]:
+    """One training step. `tuned` compiles the model and fuses the optimizer."""
+    optimizer = adamw(model, tuned)
     forward = torch.compile(model) if tuned else model
 
     def step(lr: float = 1e-3) -> float:
@@ -75,11 +79,34 @@ def stepper(
     return step
 
 
+def gpu_stepper(model: Gpt, tokens: Tensor, batch: int, micro_batch: int) -> Callable[[], None]:
+    """One training step with bf16 autocast, a compiled model and fused AdamW. The host never waits."""
+    torch.set_float32_matmul_precision("high")
+    optimizer, forward = adamw(model, fused=True), torch.compile(model)
+    windows = tokens.unfold(0, model.places.num_embeddings + 1, 1).numpy()
+
+    def step() -> None:
+        for _ in range(batch // micro_batch):
+            rows = torch.from_numpy(windows[np.random.randint(len(windows), size=micro_batch)])
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = forward(rows.pin_memory().to("cuda", non_blocking=True))
+            (loss * micro_batch / batch if micro_batch < batch else loss).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def characters(path: Path) -> Tensor:
+    return torch.from_numpy(np.unique(np.frombuffer(path.read_bytes(), np.uint8), return_inverse=True)[1])
+
+
 def recipe(path: Path) -> None:
-    alphabet, ids = np.unique(np.frombuffer(path.read_bytes(), np.uint8), return_inverse=True)
-    training, validation = torch.from_numpy(ids).tensor_split([len(ids) * 9 // 10])
+    ids = characters(path)
+    training, validation = ids.tensor_split([len(ids) * 9 // 10])
     torch.manual_seed(0)
-    model = Gpt(len(alphabet), dim=128, heads=4, layers=4, seq=64)
+    model = Gpt(int(ids.max()) + 1, dim=128, heads=4, layers=4, seq=64)
     step = stepper(model, training, 12)
     for done in range(2001):
         if done % 250 == 0:

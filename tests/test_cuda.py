@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -28,18 +29,37 @@ def train(out, *args):
     return Run(out)
 
 
+def side_by_side(*jobs):
+    """Most of a short run's time goes into starting it."""
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        return list(pool.map(lambda job: train(*job), jobs))
+
+
 @pytest.mark.parametrize(
-    "flags", ["--bf16 --optimizer muon", "--no-bf16 --optimizer lamb", "--bf16 --compile"]
+    ("flags", "layout"),
+    [
+        ("--optimizer muon --slices 2", "--ranks 2 --tp 2"),
+        ("--optimizer lamb --no-bf16", "--ranks 2 --zero 2"),
+        ("--optimizer sgd --momentum 0.5 --no-compile --no-tie", "--ranks 3 --zero 0"),
+        ("--ops reference", "--ranks 2 --zero 3"),
+    ],
 )
-def test_gpus_give_one_hash(tmp_path, corpus, gpus, flags):
-    recipe = (corpus, TINY, "--device cuda --dropout 0.1 --slices 2", flags)
-    alone = train(tmp_path / "alone", *recipe, "--ranks 1")
-    train(tmp_path / "moved", *recipe, f"--ranks {gpus} --recompute --stop-after 3")
-    assert train(tmp_path / "moved", "--resume", "--ranks 2 --tp 2" if gpus > 1 else "").bits == alone.bits
-
-
-def test_a_gpu_agrees_with_the_cpu_to_rounding(tmp_path, corpus, gpus):
-    cpu, gpu = (
-        train(tmp_path / device, corpus, TINY, "--no-bf16 --device", device) for device in ("cpu", "cuda")
+def test_one_hash(tmp_path, corpus, gpus, flags, layout):
+    """Ranks share the GPUs if there are too few."""
+    recipe = (corpus, TINY, "--device cuda --dropout 0.1 --batch 13 --kv-heads 2", flags)
+    alone, _ = side_by_side(
+        (tmp_path / "alone", *recipe, "--ranks 1"),
+        (tmp_path / "moved", *recipe, layout, "--recompute --stop-after 3"),
     )
-    assert [row["loss"] for row in gpu.rows] == pytest.approx([row["loss"] for row in cpu.rows], rel=1e-4)
+    assert train(tmp_path / "moved", "--resume --ranks 1 --no-graphs").bits == alone.bits
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_gpu_agrees_with_the_cpus_reference_to_rounding(tmp_path, corpus, gpus, optimizer):
+    recipe = (corpus, TINY, "--no-bf16 --ranks 1 --optimizer", optimizer)
+    cpu, gpu = side_by_side(
+        (tmp_path / "cpu", *recipe, "--device cpu --ops reference"),
+        (tmp_path / "gpu", *recipe, "--device cuda"),
+    )
+    for name in ("loss", "grad_norm"):
+        assert [row[name] for row in gpu.rows] == pytest.approx([row[name] for row in cpu.rows], rel=1e-4)
