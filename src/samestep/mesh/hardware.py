@@ -156,7 +156,8 @@ def pin(device: torch.device, threads: int) -> None:
 
 def forbid_tf32() -> None:
     """Keep fp32 products in fp32 on a GPU, whatever the environment asks for. Must precede the first product."""
-    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+    # Removed and not set to 0, which would also overrule a recipe that asks for TF32 in places.
+    os.environ.pop("NVIDIA_TF32_OVERRIDE", None)
     os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
