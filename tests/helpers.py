@@ -14,6 +14,7 @@ from pathlib import Path
 import samestep.cli.display
 import samestep.run.job  # noqa: F401
 from samestep.cli.main import main
+from samestep.run.trainer import Trainer
 
 # A model that takes a few milliseconds a step. Later flags override earlier ones.
 TINY = "--dim 32 --heads 4 --layers 2 --ffn 48 --seq 16 --batch 8 --micro-batch 2 --steps 6 --val-tokens 400"
@@ -116,6 +117,24 @@ def on_two_then_three_ranks(out, *args):
     """Stopped after step 2 on two ranks, and finished on three."""
     assert train(out, *args, "--ranks 2 --stop-after 2").summary["step"] == 2
     return train(out, "--resume --ranks 3")
+
+
+def at(step, rank, act, once=None):
+    """A patch: `act(trainer)` on one rank, as it starts this step. With `once`, only while that file is missing."""
+
+    def patch():
+        plain = Trainer.step
+
+        def patched(self, *args):
+            if (self.steps_done + 1, self.mesh.rank) == (step, rank) and not (once and once.exists()):
+                if once:
+                    once.touch()
+                act(self)
+            return plain(self, *args)
+
+        Trainer.step = patched
+
+    return patch
 
 
 def wait_for(condition, seconds=PATIENCE):

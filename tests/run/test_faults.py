@@ -1,6 +1,7 @@
 import errno
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import Command, Run, command, torchrun, train, wait_for, words
+from helpers import Command, Run, at, command, torchrun, train, wait_for, words
 
 from samestep.checkpoint import store
 from samestep.mesh import shared_memory
@@ -18,24 +19,6 @@ from samestep.run import job
 from samestep.run.trainer import Trainer
 
 TRANSPORTS = ["--shared-memory", "--no-shared-memory"]
-
-
-def at(step, rank, act, once=None):
-    """A patch: `act(trainer)` on one rank, as it starts this step. With `once`, only while that file is missing."""
-
-    def patch():
-        plain = Trainer.step
-
-        def patched(self, flags=()):
-            if (self.steps_done + 1, self.mesh.rank) == (step, rank) and not (once and once.exists()):
-                if once:
-                    once.touch()
-                act(self)
-            return plain(self, flags)
-
-        Trainer.step = patched
-
-    return patch
 
 
 def kill(number):
@@ -53,7 +36,8 @@ def alive(processes):
 
 
 @pytest.mark.parametrize(
-    ("number", "ranks"), [(signal.SIGINT, 2), (signal.SIGTERM, 3), (signal.SIGUSR1, 2), (signal.SIGTERM, 1)]
+    ("number", "ranks"),
+    [(signal.SIGINT, 2), (signal.SIGTERM, 3), (signal.SIGUSR1, 2), (signal.SIGHUP, 2), (signal.SIGXCPU, 1)],
 )
 def test_a_signal_saves_and_says_how_to_go_on(tmp_path, recipe, straight, number, ranks):
     def send(trainer):
@@ -254,14 +238,16 @@ def test_ranks_that_disagree_are_stopped_at_the_start(tmp_path, recipe, corpus, 
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("layout", ["--zero 0", "--tp 2"])
+@pytest.mark.parametrize("layout", ["--zero 0", "--tp 2", "--ranks 4 --tp 2 --zero 3"])
 def test_a_replica_that_differs_is_not_saved(tmp_path, recipe, layout):
     def corrupt(trainer):
-        trainer.weights.master[0] += 0.5
+        parts = trainer.partition.updated(trainer.mesh.rank)
+        last = [part for part in parts if part.shard.slices == 1][-1]  # under ZeRO-3, in a block
+        last.values(trainer.weights.master)[0] += 0.5
 
     flags = "--ranks 2 --save-every 5 --out"
-    result = command("train", *recipe, layout, flags, tmp_path / "run", patch=at(7, 1, corrupt))
-    assert result.status == 1 and "replica on rank 1 differs" in result.err
+    result = command("train", *recipe, flags, tmp_path / "run", layout, patch=at(7, 1, corrupt))
+    assert result.status == 1 and re.search("replica on (rank 1|ranks 1, 3) differs", result.err)
     assert open_model(tmp_path / "run").step == 5
 
 

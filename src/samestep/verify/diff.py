@@ -64,8 +64,8 @@ class Diff:
 
 class _Run:
     def __init__(self, folder: Path) -> None:
-        self.rows = {row["step"]: row for row in read_metrics(folder)}
         self.notes: list[str] = []
+        self.rows = {row["step"]: row for row in read_metrics(folder, self.notes.append)}
         self.manifests: dict[int, Manifest] = {}
         for path in complete(folder / CHECKPOINTS):
             try:
