@@ -14,7 +14,6 @@ import plain_gpt
 import torch
 from torch import Tensor, nn
 
-from samestep.data.batches import BatchSource
 from samestep.mesh import hardware
 from samestep.mesh.launch import launch
 from samestep.mesh.mesh import Mesh, connect
@@ -64,7 +63,7 @@ def plain(spec: RunSpec) -> None:
     torch.set_num_threads(hardware.cores())
     shape, kernels = spec.config.model, spec.config.kernels
     model = plain_gpt.Gpt(shape.vocab_size, shape.dim, shape.heads, shape.layers, shape.seq)
-    tokens = torch.from_numpy(spec.corpus.tokens.astype("int64"))
+    tokens = torch.from_numpy(spec.corpus.tokens[:].astype("int64"))
     serve(Mesh(), plain_gpt.stepper(model, tokens, spec.config.step.sequences, kernels.bf16, kernels.compile))
 
 
@@ -95,7 +94,7 @@ def wrapped_step(spec: RunSpec, mesh: Mesh, model: nn.Module) -> Callable[[], fl
     """Each rank takes its whole share of the batch at once."""
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
     batch = spec.config.step.sequences
-    source, share, steps = BatchSource(spec.split()[0], batch, 0), batch // mesh.size, iter(range(1, 10**9))
+    source, share, steps = spec.dataset(), batch // mesh.size, iter(range(1, 10**9))
 
     def step() -> float:
         loss = model(torch.from_numpy(source.rows(next(steps), mesh.rank * share, (mesh.rank + 1) * share)))

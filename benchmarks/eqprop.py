@@ -16,7 +16,6 @@ from pathlib import Path
 import torch
 
 from samestep.config.file import read_config
-from samestep.data.batches import BatchSource
 from samestep.engine.evaluation import to_micro_batch
 from samestep.engine.objective import MicroBatch
 from samestep.eqprop.config import EqpropConfig
@@ -44,7 +43,7 @@ ORACLE = replace(BARE, solver="euler", t1max=1000, res_est=1e-7, t2=250, t2sel=0
 
 def micro_batches(spec: RunSpec, step: int) -> list[MicroBatch]:
     """The run's batch at a step."""
-    source = BatchSource(spec.split()[0], spec.config.step.sequences, spec.config.step.seed)
+    source = spec.dataset()
     rows, size = source.rows(step, 0, source.batch), spec.micro_batch
     return [
         to_micro_batch(rows[start : start + size], torch.device("cpu"), step=step, first_row=start)

@@ -19,6 +19,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from samestep.data import cache
 from samestep.data.config import DataConfig
 from samestep.data.corpus import prepare
 from samestep.data.decode import read_text
@@ -54,13 +55,12 @@ def time_prepare(path: Path, tokenizer: str) -> dict:
     corpus = prepare(DataConfig((str(path),)), tokenizer=loaded)
     seconds = time.perf_counter() - ready
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    status = corpus.path.stat()
     return {
         "seconds": seconds,
         "load_seconds": ready - start,
         "peak_mb": peak / 1e6,
         "tokens": len(corpus.tokens),
-        "entry": (status.st_ino, status.st_mtime_ns),
+        "entry": {entry.name: entry.stat().st_mtime_ns for entry in cache.entries().glob("*.tokens")},
     }
 
 

@@ -2,8 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samestep.data.batches import BatchSource, Shuffle, Windows, permute
-from samestep.mesh.tree import split_evenly
+from samestep.data.batches import Shuffle, Windows, permute
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**62))
@@ -14,22 +13,6 @@ def test_the_shuffle_is_a_permutation(count, key):
 def test_a_huge_corpus_is_shuffled_without_building_the_order():
     places = Shuffle(10**12, 0).at(10**12 - 500, 10**12 + 500)
     assert len(set(places)) == 1000 and places.min() >= 0 and 0.9e12 < places.max() < 10**12
-
-
-def test_each_epoch_has_its_own_order_on_any_layout():
-    def order(ranks, seed=0):
-        sources = [BatchSource(Windows(np.arange(22 * 4 + 1), 4), 6, seed) for _ in range(ranks)]
-        steps = [
-            s.rows(step, *run)
-            for step in range(1, 12)
-            for s, run in zip(sources, split_evenly(6, ranks), strict=True)
-        ]
-        return (np.concatenate(steps)[:, 0] // 4).reshape(3, 22).tolist()
-
-    epochs = order(1)
-    assert all(sorted(epoch) == list(range(22)) for epoch in epochs)
-    assert len({tuple(epoch) for epoch in epochs}) == 3
-    assert order(2) == order(3) == epochs != order(1, seed=1)
 
 
 def test_a_position_does_not_depend_on_what_was_read_before():

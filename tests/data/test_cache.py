@@ -3,6 +3,7 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -25,8 +26,7 @@ def cache_files(pattern):
 def test_ids_are_never_wrapped(size, ids, dtype, corpus_of):
     tokenizer = Tokenizer.from_json(numbered_words(size).to_str())
     corpus = corpus_of(write("a.txt", " ".join(f"w{i}" for i in ids)), given=tokenizer)
-    assert (corpus.tokens.tolist(), corpus.tokens.dtype) == (ids, dtype)
-    assert isinstance(corpus.tokens, np.memmap) and not corpus.tokens.flags.writeable
+    assert (corpus.tokens.tolist(), corpus.tokens[:].dtype) == (ids, dtype)
 
 
 @pytest.mark.parametrize("spec", ["byte", "char", "bpe:300"])
@@ -40,7 +40,7 @@ def test_a_second_run_and_a_resume_read_no_text(spec, corpus_of, monkeypatch):
         corpus_of("moved.txt", tokenizer=spec),
         corpus_of("moved.txt", tokenizer="gone", given=saved),
     ):
-        assert (again.path, again.fingerprint) == (first.path, first.fingerprint)
+        assert again.fingerprint == first.fingerprint
 
 
 def test_one_changed_byte_with_the_same_size_and_time(corpus_of):
@@ -100,7 +100,7 @@ def test_a_damaged_entry_is_rebuilt(damage, corpus_of, remarks):
     for path, data in good.items():
         path.write_bytes(DAMAGE[damage](data))
     corpus = corpus_of("a.txt", tokenizer="char")
-    assert corpus.tokenizer.decode(corpus.tokens) == TEXT
+    assert corpus.tokenizer.decode(corpus.tokens[:]) == TEXT
     assert {path: path.read_bytes() for path in cache_files("*.tokens")} == good
     assert sum("damaged" in remark for remark in remarks) == 2
 
@@ -112,7 +112,8 @@ def test_a_failed_build_leaves_nothing(corpus_of):
 
 
 def test_a_killed_builds_draft_is_cleared(corpus_of):
-    path = corpus_of(write("a.txt", TEXT)).path
+    corpus_of(write("a.txt", TEXT))
+    (path,) = cache_files("*.tokens")
     path.rename(path.with_name(f".{path.name}.0000.partial"))
     corpus_of("a.txt")
     assert cache_files("*.tokens*") == [path]
@@ -137,7 +138,8 @@ def test_racing_processes_build_once():
         "from samestep.data.corpus import prepare\n"
         "print('ready', flush=True); sys.stdin.read()\n"
         "corpus = prepare(DataConfig(('a.txt',), 'bpe:300'), print)\n"
-        "print(corpus.fingerprint, corpus.path.stat().st_ino)"
+        "from samestep.data.cache import entries\n"
+        "print(corpus.fingerprint, sorted(path.stat().st_ino for path in entries().glob('*.tokens')))"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     racers = [subprocess.Popen([sys.executable, "-c", script], **pipes) for _ in range(3)]
@@ -157,11 +159,33 @@ def test_a_corpus_pickles_by_path(corpus_of):
     corpus = corpus_of(write("a.txt", TEXT * 100), tokenizer="char")
     pickled = pickle.dumps(corpus)
     copy = pickle.loads(pickled)
-    assert len(pickled) < 1000
-    assert (copy.fingerprint, copy.tokenizer.decode(copy.tokens)) == (corpus.fingerprint, TEXT * 100)
-    corpus.path.unlink()
-    with pytest.raises(RunError, match="removed"):
-        pickle.loads(pickled)
+    assert len(pickled) < 4000
+    assert (copy.fingerprint, copy.tokenizer.decode(copy.tokens[:])) == (corpus.fingerprint, TEXT * 100)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.bin"])
+@pytest.mark.parametrize("change", ["overwritten", "cut short"])
+def test_ids_that_change_while_in_use_are_never_given_out(name, change, corpus_of):
+    tokens = corpus_of(write(name, TEXT if name == "a.txt" else b"\x01\x00" * 300)).tokens
+    before, (path,) = tokens.tolist(), cache_files("*.tokens") or [Path(name)]
+    time.sleep(0.02)  # past a tick of the file system's clock
+    path.touch()
+    assert tokens.tolist() == before
+    time.sleep(0.02)
+    status = path.stat()
+    with path.open("r+b") as file:
+        file.write(b"\x02") if change == "overwritten" else file.truncate(100)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.raises(RunError, match="changed while in use"):
+        tokens[200:210]
+
+
+def test_a_token_file_is_read_once_and_never_copied(corpus_of, monkeypatch):
+    read, pread = [], os.pread
+    monkeypatch.setattr(os, "pread", lambda *args: read.append(args[1]) or pread(*args))
+    write("t/0.bin", b"\x01\x00" * 3000), write("t/1.bin", b"\x02\x00" * 2000)
+    assert len(corpus_of("t").tokens) == 5000
+    assert sum(read) == 10_000 and not cache.folder().exists()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -185,4 +209,5 @@ def test_the_cache_folder(corpus_of, monkeypatch, tmp_path):
         corpus_of("a.txt")
     monkeypatch.delenv("SAMESTEP_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert corpus_of("a.txt").path.parent == tmp_path / "samestep" / f"tokens-v{cache.FORMAT}"
+    corpus_of("a.txt")
+    assert len(list(tmp_path.glob(f"samestep/tokens-v{cache.FORMAT}/*.tokens"))) == 1

@@ -32,7 +32,7 @@ def test_arguments_keep_their_order_and_a_file_is_read_once(text_of, remarks):
     write("t/a.txt", "a"), write("t/sub/b.txt", "b"), write("t/c [1].md", "c")
     assert text_of("t/c [1].md", "t/**/*.txt") == "cab"
     assert text_of("t/sub", "t") == "bac"
-    assert "given more than once, read once: t/sub/b.txt" in remarks
+    assert "left out, as given more than once and read already: t/sub/b.txt" in remarks
     assert "no end-of-text token" in remarks[-1]
 
 
@@ -65,13 +65,7 @@ def test_runs_and_the_cache_may_lie_inside_the_corpus(corpus, corpus_of, monkeyp
     first = corpus_of(corpus, tokenizer="char")
     write("runs/one/config.toml", "steps = 1"), write("runs/one/metrics.jsonl", '{"step": 1}')
     write("runs/one/best/notes.txt", "not part of the corpus")
-    assert corpus_of(corpus, tokenizer="char").path == first.path
-
-
-def test_json_that_is_not_records_is_text_in_a_folder(text_of):
-    write("t/a.json", '{"name": "package"}')
-    write("t/b.json", '{"text": "record"}')
-    assert text_of("t") == '{"name": "package"}record'
+    assert corpus_of(corpus, tokenizer="char").fingerprint == first.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -139,8 +133,8 @@ def test_a_nanogpt_folder(corpus_of):
     write("t/input.txt", "ba\naa"), write("t/prepare.py", "import os")
     write("t/meta.pkl", pickle.dumps({"vocab_size": 3, "itos": dict(enumerate("\nab"))}))
     corpus = corpus_of("t", tokenizer="char")
-    assert corpus.tokenizer.decode(corpus.tokens) == "ba\naa"
-    assert corpus.fingerprint == corpus_of("t/input.txt", tokenizer="char").fingerprint
+    assert corpus.tokenizer.decode(corpus.tokens[:]) == "ba\naa"
+    assert corpus.tokens.tolist() == corpus_of("t/input.txt", tokenizer="char").tokens.tolist()
 
 
 def test_meta_pkl_cannot_run_code(corpus_of):

@@ -191,11 +191,10 @@ def test_bpe_is_reproducible(sample_bytes, corpus_of, monkeypatch):
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
     monkeypatch.setattr("samestep.data.decode.BLOCK", 1001)
     second = corpus_of(write("b.txt", text.replace("\n", "\r\n").encode("utf-16")), tokenizer="bpe:400")
-    assert first.path != second.path
     assert first.fingerprint == second.fingerprint
     assert first.tokenizer.vocab_size == 400
     assert first.tokenizer.decode([first.tokenizer.eos_id]) == EOS
-    assert first.tokenizer.decode(first.tokens) == Path("a.txt").read_text("utf-8")
+    assert first.tokenizer.decode(first.tokens[:]) == Path("a.txt").read_text("utf-8")
 
 
 def test_bpe_says_when_the_corpus_is_too_small_for_it(corpus_of, remarks):

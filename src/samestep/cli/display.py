@@ -30,10 +30,32 @@ def _bytes(number: float) -> str:
     return f"{number / 1e9:.2f} GB" if number >= 1e9 else f"{number / 1e6:.1f} MB"
 
 
+def _show_data(spec: RunSpec) -> None:
+    steps, (*_, phase) = spec.config.step.steps, spec.data.phases
+    _line(
+        "data",
+        f"{len(spec.corpus.tokens):,} tokens; vocabulary {spec.model.vocab_size:,}"
+        + "; by --reading 1" * (spec.config.data.reading == 1),
+    )
+    for source, weight, epochs in zip(
+        phase.sources, phase.weights, spec.dataset().epochs(steps), strict=True
+    ):
+        share = f"{weight / sum(phase.weights):.1%}, " * (len(phase.sources) > 1)
+        _line("train on", f"{source.describe()}; {share}{epochs:.3g} epochs")
+    for text in [source.describe() for source in spec.data.validation] or ["nothing"]:
+        _line("validate", text)
+    if skipped := spec.recipe["skip_steps"]:
+        _line("skip steps", ", ".join(map(str, skipped)))
+    if spec.parent and (step := spec.parent["step"]) < steps:
+        before, after, last = (f"{spec.learning_rate(each):.3g}" for each in (step, step + 1, steps))
+        _line(
+            "from", f"{spec.parent.path}; the learning rate goes from {before} to {after}, and ends at {last}"
+        )
+
+
 def show_spec(spec: RunSpec, memory: bool) -> None:
     config, model, layout = spec.config, spec.model, spec.config.layout
-    held_out, tokens = config.data.val_tokens or 0, len(spec.corpus.tokens)
-    _line("data", f"{tokens:,} tokens, the last {held_out:,} for validation; vocabulary {model.vocab_size:,}")
+    _show_data(spec)
     shape = f"width {model.dim}, {_count(model.heads, 'head')}, context {model.seq}"
     if isinstance(model, TransformerConfig):
         _line("model", f"{_count(model.layers, 'layer')}, {shape}, ffn {model.ffn}")
@@ -104,7 +126,10 @@ class Progress(Listener):
         self._steps, self._first, self._began = steps, step, time.monotonic()
         self._every = max(1, steps // 20) if every is None else every
         self._seconds_a_token, self._rows = 0.0, 0
-        _line("run", f"{spec.out}" + f", resumed after step {step}" * bool(step))
+        _line(
+            "run",
+            f"{spec.out}" + f", {'branched' if spec.parent else 'resumed'} after step {step}" * bool(step),
+        )
         compiling = spec.config.kernels.compile and step < self._last
         if compiling:
             _line(
@@ -131,6 +156,10 @@ class Progress(Listener):
 
     def stepped(self, row: Mapping[str, Any]) -> None:
         step = row["step"]
+        if "tokens_per_second" not in row:
+            return console.say(
+                f"step {step:>{len(str(self._steps))}}/{self._steps}  left out by --skip-steps"
+            )
         self._rows += 1
         weight = max(0.05, 1 / max(1, self._rows - 2))  # forget the first steps, which warm up
         self._seconds_a_token += weight * (1 / row["tokens_per_second"] - self._seconds_a_token)
@@ -163,6 +192,8 @@ def show_summary(spec: RunSpec, summary: Mapping[str, Any]) -> None:
     losses += [] if summary["val_loss"] is None else [f"final {summary['val_loss']:.4f} on the whole split"]
     if losses:
         _line("val loss", ", ".join(losses))
+    for name, loss in summary.get("val_losses", {}).items():
+        _line("", f"{loss:.4f} on {name}")
     if summary["tokens_per_second"]:
         rate, exchange = summary["tokens_per_second"], summary["exchange_ms"]
         _line(

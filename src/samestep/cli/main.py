@@ -20,6 +20,7 @@ COMMANDS = {
     "eval": "measure a model's loss on a corpus",
     "sample": "write text with a model",
     "export": "write a folder that transformers loads",
+    "inspect": "show one step's rows, losses and gradients",
     "report": "plot runs on one HTML page",
 }
 

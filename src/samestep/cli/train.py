@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+import tyro
 
 from samestep.cli import console
 from samestep.cli.flags import Sources, parse_training
@@ -18,6 +21,8 @@ class Options(Sources):
     """The run folder. Default: the next runs/N."""
     resume: bool = False
     """Continue the run in --out, or start it if there is none. Flags left out keep their stored values."""
+    parent: Annotated[Path | None, tyro.conf.arg(name="from", metavar="CHECKPOINT")] = None
+    """Branch off: go on from this checkpoint as a new run. Flags may change the schedule, data or length."""
     stop_after: int | None = None
     """Save and stop after this step, with the schedule unchanged."""
     dry_run: bool = False
@@ -41,7 +46,7 @@ def main(argv: Sequence[str]) -> int:
     place = current_job()
     begun = run_folder.begun_by(place.launcher, options.out) if place and place.restarts else None
     out = begun or options.out or run_folder.default_folder(options.resume)
-    request = Request(flags, base, out, options.resume or bool(begun), options.stop_after)
+    request = Request(flags, base, out, options.resume or bool(begun), options.stop_after, options.parent)
     first = place is None or place.rank == 0
     spec = resolve_run(request, console.note, console.warn) if first else resolve_run(request)
     listener = Listeners([display.Progress(), *sinks_for(spec.config.output, console.warn)])

@@ -18,6 +18,7 @@ from samestep.data.decode import read_text
 from samestep.errors import NewerFormat, UsageError, flag
 
 FORMAT = 1
+UNSET: dict[str, Any] = {}  # in a phase, for a flag that had no value then, since TOML has no null
 ALIASES = {"lr": "max_lr"}
 TYPES = {name: hint for cls in SECTIONS.values() for name, hint in typing.get_type_hints(cls).items()}
 WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text in quotes"}
@@ -62,22 +63,31 @@ def read_config(path: Path) -> Settings:
         document = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from error
+    written_by_a_run = "format" in document
     if (found := document.pop("format", FORMAT)) != FORMAT:
         raise NewerFormat(f"{path} has format {found!r}, and this samestep reads {FORMAT}; upgrade samestep")
     record = _record(document.pop("record", {}), path)
-    return _settings(document, path) | record
+    settings = _settings(document, path)
+    if written_by_a_run and {"micro_batch", "vocab_size", "val_tokens"} <= settings.keys():
+        settings.setdefault("reading", 1)
+    return settings | record
 
 
 def _record(table: Any, path: Path) -> Settings:
     try:
         record = {"init_sha256": _converted(table["init_sha256"], str)} if "init_sha256" in table else {}
+        record |= {"branched_at": _converted(table["branched_at"], int)} if "branched_at" in table else {}
         ends = [_converted(phase["until"], int) for phase in table.get("earlier", ())]
-        if table.keys() - {"earlier", "init_sha256"} or ends != sorted(set(ends)):
+        if table.keys() - {"earlier", *record} or ends != sorted(set(ends)):
             raise KeyError
     except (TypeError, KeyError, AttributeError) as error:
         raise UsageError(f"{path}: [record] is not as a run wrote it; restore it, or remove it") from error
     phases: list[Phase] = [
-        {"until": until, **_settings({key: phase[key] for key in phase if key != "until"}, path)}
+        {
+            "until": until,
+            **_settings({key: phase[key] for key in phase if phase[key] != UNSET and key != "until"}, path),
+        }
+        | {key: None for key in phase if phase[key] == UNSET}
         for until, phase in zip(ends, table.get("earlier", ()), strict=True)
     ]
     return record | ({"earlier": tuple(phases)} if phases else {})
@@ -87,9 +97,10 @@ def _settings(document: Mapping[str, Any], path: Path) -> Settings:
     settings: Settings = {}
     for key, value in _entries(document, path):
         name = key.replace("-", "_")
+        value = str(value) if name == "tokens" else value  # 1e9 as well as "1B"
         name = ALIASES.get(name, name)
         if name not in TYPES:
-            if name in ("out", "resume", "stop_after", "preset", "config", "dry_run"):
+            if name in ("out", "resume", "stop_after", "preset", "config", "dry_run", "from"):
                 raise UsageError(f"{path}: give {key!r} on the command line, as {flag(name)}")
             close = difflib.get_close_matches(name.lower(), TYPES, 1)
             hint = f"did you mean {close[0]!r}?" if close else "`samestep train --help` lists them"
@@ -110,5 +121,7 @@ def config_text(config: TrainConfig, unused: frozenset[str]) -> str:
         for section in SECTIONS
     }
     sections["record"] = {name: value for name, value in asdict(config.record).items() if value}
+    for phase in sections["record"].get("earlier", ()):
+        phase |= {name: UNSET for name, value in phase.items() if value is None}
     text = tomli_w.dumps({"format": FORMAT, **{section: keys for section, keys in sections.items() if keys}})
     return text.encode("utf-8", "replace").decode()  # a file's name need not be text

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from samestep.config.length import parse_tokens
 from samestep.config.record import Record, phase_at
 from samestep.data.config import DataConfig
 from samestep.eqprop.config import EqpropConfig
@@ -20,6 +21,12 @@ class StepConfig:
 
     steps: int = 1000
     """Optimizer steps in the whole run."""
+    tokens: str | None = None
+    """In place of --steps: train on this many tokens, such as 2.5B or 1e9."""
+    epochs: float | None = None
+    """In place of --steps: go through the training data this many times."""
+    skip_steps: tuple[int, ...] = ()
+    """Leave these steps out. Every other step keeps its rows and its learning rate."""
     batch: int = 32
     """Sequences in a step over all ranks, before --accum-steps."""
     accum_steps: int = 1
@@ -36,6 +43,10 @@ class StepConfig:
     def __post_init__(self) -> None:
         counts = ("steps", "batch", "accum_steps", "micro_batch", "slices")
         require(self, counts, lambda value: 1 <= value < 1 << 40, "at least 1 and below 2**40")
+        require(self, ("epochs",), lambda value: 0 < value <= 1e9, "above 0 and at most 1e9")
+        require(self, ("skip_steps",), lambda steps: min(steps, default=1) >= 1, "steps from 1 on")
+        if self.tokens is not None:
+            parse_tokens(self.tokens)
         require(self, ("seed",), lambda value: abs(value) < 1 << 63, "a 64-bit number")
 
     @property
@@ -109,6 +120,8 @@ class OutputConfig:
     """Steps between checkpoints; 0 for only the last. Default: every five minutes."""
     keep: int = 3
     """Checkpoints to keep."""
+    keep_every: int = 0
+    """Also save every this many steps, and keep those checkpoints for good."""
     ckpt: str | None = None
     """Folder or .safetensors file for the best model. Default: best/ in the run folder."""
     tensorboard: bool = False
@@ -117,7 +130,7 @@ class OutputConfig:
     """Also log to this Weights & Biases project."""
 
     def __post_init__(self) -> None:
-        cadences = ("log_every", "eval_every", "eval_batches", "save_every")
+        cadences = ("log_every", "eval_every", "eval_batches", "save_every", "keep_every")
         require(self, cadences, lambda value: value >= 0, "at least 0")
         require(self, ("keep",), lambda value: value >= 1, "at least 1")
 

@@ -3,13 +3,17 @@
 import math
 
 from samestep.config.flags import Settings
+from samestep.config.length import LENGTHS
 from samestep.config.record import record_change
+from samestep.errors import UsageError, flag
 
 
 def overlay(lower: Settings, upper: Settings) -> Settings:
     """`upper` wins, and what `lower` derived from a value that `upper` changes is dropped."""
     changed = {name for name, value in upper.items() if lower.get(name) != value}
-    stale: set[str] = set()
+    if len(lengths := [name for name in LENGTHS if upper.get(name) is not None]) > 1:
+        raise UsageError(f"{' and '.join(map(flag, lengths))} each give the run's length; keep one")
+    stale = set(LENGTHS if lengths else ())
     if changed & {"dim", "heads"}:
         stale |= {"head_dim"}
     if "head_dim" in changed:

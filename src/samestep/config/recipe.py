@@ -22,10 +22,11 @@ def recipe_of(config: TrainConfig) -> Settings:
         del recipe["compile"]
         recipe["portable_version"] = portable.VERSION
     recipe |= {"batch": config.step.sequences, "val_tokens": config.data.val_tokens}
+    recipe |= {"weights": config.data.weights, "skip_steps": sorted(set(config.step.skip_steps))}
     recipe["earlier"] = config.record.earlier
     # The first weights count by their fingerprint, as the corpus does, wherever they were stored.
     recipe["init"] = config.record.init_sha256 if config.model.init else FROM_SEED
-    left_out = unused_by(config.step.rule) | {"accum_steps"}
+    left_out = unused_by(config.step.rule) | {"accum_steps", "tokens", "epochs"}
     if not recipe["init"]:  # a run that began before fingerprints were kept
         left_out |= {"init"}
     return json.loads(json.dumps({name: value for name, value in recipe.items() if name not in left_out}))
@@ -33,6 +34,7 @@ def recipe_of(config: TrainConfig) -> Settings:
 
 def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     """A phrase for each field that both have and that differs."""
+    before = {"weights": [], "skip_steps": [], **before}  # as in runs from before there were such flags
     return [
         f"the {name} has changed"
         if name in FINGERPRINTS

@@ -21,6 +21,7 @@ Phase = dict[str, Any]
 class Record:
     earlier: tuple[Phase, ...] = ()  # in the order of their steps
     init_sha256: str | None = None  # of the weights that --init named
+    branched_at: int = 0  # the step of the checkpoint that --from named
 
 
 def phase_at(phases: Iterable[Phase], step: int) -> Phase:

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from samestep.errors import UsageError
+from samestep.data.tokens import Ids
 from samestep.seeds import seed_of
 
 ROUNDS = 8
-MOST_VAL_TOKENS = 1 << 20
 AHEAD = 4096  # positions shuffled at a time
 
 
@@ -55,51 +54,13 @@ class Shuffle:
 class Windows:
     """Tokens cut into windows of `seq` targets, each with the token before it."""
 
-    def __init__(self, tokens: np.ndarray, seq: int) -> None:
-        self.tokens, self.seq = np.asarray(tokens), seq
+    def __init__(self, tokens: Ids, seq: int) -> None:
+        self.tokens, self.seq = tokens, seq
 
     def __len__(self) -> int:
         return max(0, len(self.tokens) - 1) // self.seq
 
     def rows(self, windows: Sequence[int] | np.ndarray) -> np.ndarray:
         """[len(windows), seq + 1] int64."""
-        return self.tokens[np.asarray(windows)[:, None] * self.seq + np.arange(self.seq + 1)].astype(np.int64)
-
-
-class BatchSource:
-    """Row i of step t depends on (seed, t, i) alone."""
-
-    def __init__(self, windows: Windows, batch: int, seed: int) -> None:
-        self.windows, self.batch = windows, batch
-        self.order = Shuffle(len(windows), seed)
-
-    def indices(self, step: int, start: int, stop: int) -> np.ndarray:
-        """The windows in rows start..stop-1 of a step. Steps count from 1."""
-        first = (step - 1) * self.batch
-        return self.order.at(first + start, first + stop)
-
-    def rows(self, step: int, start: int, stop: int) -> np.ndarray:
-        return self.windows.rows(self.indices(step, start, stop))
-
-
-def held_out(tokens: int, seq: int, wanted: int | None) -> int:
-    """How many tokens at the end are for validation. Refuses a split that leaves either side no window."""
-    window = seq + 1
-    if wanted is None:
-        if tokens < 2 * window:
-            raise UsageError(
-                f"the corpus is too short: it has {tokens:,} tokens, and --seq {seq} needs {2 * window:,} for one "
-                "window of training and one of validation. Add text or lower --seq"
-            )
-        return max(window, min(-(-tokens // 10), MOST_VAL_TOKENS))
-    if 0 < wanted < window:
-        raise UsageError(
-            f"--val-tokens {wanted} holds no validation window: --seq {seq} needs {window}. "
-            "Raise it, or give 0 to train without validation"
-        )
-    if tokens - wanted < window:
-        raise UsageError(
-            f"the corpus is too short: its {tokens:,} tokens less --val-tokens {wanted:,} leave no training window "
-            f"of {window:,}. Add text, or lower --val-tokens or --seq"
-        )
-    return wanted
+        starts = (int(window) * self.seq for window in windows)
+        return np.array([self.tokens[start : start + self.seq + 1] for start in starts], np.int64)

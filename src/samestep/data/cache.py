@@ -9,11 +9,13 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from samestep.data.tokens import IdFile, Stamp, stamp_of
 from samestep.errors import UsageError
 from samestep.files import replacing
 
@@ -24,13 +26,18 @@ _END_BYTES = 8 + 32
 
 @dataclass(frozen=True)
 class Entry:
-    """An entry's trailer."""
-
-    format: int
-    dtype: str
-    count: int
-    ids_sha256: str
+    ids: IdFile
     tokenizer: str
+    starts: list[int] | None  # where each file's ids begin, if that was recorded
+
+
+def _entry(path: Path, trailer: dict[str, Any], stamp: Stamp) -> Entry:
+    ids = IdFile(path, np.dtype(trailer["dtype"]), 0, trailer["count"], stamp, trailer["ids_sha256"])
+    return Entry(ids, trailer["tokenizer"], trailer.get("starts"))
+
+
+def dtype_for(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
 
 
 def folder() -> Path:
@@ -48,10 +55,11 @@ def path_for(*key: object) -> Path:
     return entries() / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.tokens"
 
 
-def read(path: Path, *, check_ids: bool = True) -> Entry | None:
-    """The entry's trailer, or None if the entry is missing or damaged."""
+def read(path: Path) -> Entry | None:
+    """None if the entry is missing or damaged."""
     try:
         with path.open("rb") as file:
+            stamp = stamp_of(file.fileno())
             end = file.seek(-_END_BYTES, os.SEEK_END)
             length, digest = int.from_bytes(file.read(8), "little"), file.read()
             if length > min(end, 1 << 30):
@@ -60,34 +68,32 @@ def read(path: Path, *, check_ids: bool = True) -> Entry | None:
             trailer = file.read(length)
             if hashlib.sha256(trailer).digest() != digest:
                 return None
-            entry = Entry(**json.loads(trailer))
-            if entry.format != FORMAT or ids_bytes != entry.count * np.dtype(entry.dtype).itemsize:
-                return None
-            if check_ids:
-                file.seek(0)
-                seen = hashlib.sha256()
-                for start in range(0, ids_bytes, 1 << 20):
-                    seen.update(file.read(min(1 << 20, ids_bytes - start)))
-                if seen.hexdigest() != entry.ids_sha256:
-                    return None
-            return entry
-    except (OSError, ValueError, TypeError):
+            entry = _entry(path, json.loads(trailer), stamp)
+            file.seek(0)
+            seen = hashlib.sha256()
+            for start in range(0, ids_bytes, 1 << 20):
+                seen.update(file.read(min(1 << 20, ids_bytes - start)))
+            return entry if seen.hexdigest() == entry.ids.sha256 else None
+    except (OSError, ValueError, TypeError, KeyError):
         return None
 
 
-def write(path: Path, runs: Iterable[np.ndarray], vocab_size: int, tokenizer: str) -> Entry:
-    dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
-    count, digest = 0, hashlib.sha256()
+def write(
+    path: Path, runs: Iterable[np.ndarray], vocab_size: int, tokenizer: str, starts: list[int] | None = None
+) -> Entry:
+    """`starts` is read last, so `runs` may fill it."""
+    dtype, count, digest = dtype_for(vocab_size), 0, hashlib.sha256()
     with replacing(path) as draft, draft.open("wb") as file:
         for ids in runs:
             data = ids.astype(dtype, copy=False).tobytes()
             file.write(data)
             digest.update(data)
             count += len(ids)
-        entry = Entry(FORMAT, dtype, count, digest.hexdigest(), tokenizer)
-        trailer = json.dumps(asdict(entry)).encode()
+        facts = {"format": FORMAT, "dtype": dtype.str, "count": count, "ids_sha256": digest.hexdigest()}
+        facts |= {"tokenizer": tokenizer} | ({} if starts is None else {"starts": starts})
+        trailer = json.dumps(facts).encode()
         file.write(trailer + len(trailer).to_bytes(8, "little") + hashlib.sha256(trailer).digest())
-    return entry
+    return _entry(path, facts, stamp_of(path))
 
 
 def fetch(path: Path, build: Callable[[], Entry], notify: Callable[[str], None]) -> Entry:

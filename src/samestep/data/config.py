@@ -1,6 +1,10 @@
 """Which text a run reads, and how."""
 
+import math
 from dataclasses import dataclass
+from typing import Literal
+
+from samestep.errors import UsageError, require
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,28 @@ class DataConfig:
     encoding: str | None = None
     """The text files' encoding. Default: UTF-8, or what a byte-order mark says."""
     text_field: str = "text"
-    """The field of JSON Lines and Parquet records that holds the text."""
+    """The field or column that holds a record's text. '' reads JSON and CSV files as plain text."""
     val_tokens: int | None = None
-    """Tokens held out from the end for validation; 0 for none. Default: a tenth, at most 2**20."""
+    """Tokens to validate on; 0 for none. Default: all of --val, or the last tenth, at most 2**20."""
+    val: tuple[str, ...] = ()
+    """Files, folders or globs to validate on, each with a loss of its own."""
+    weights: tuple[float, ...] = ()
+    """Mix the corpus arguments in these proportions, one number for each."""
+    token_bytes: Literal[2, 4] | None = None
+    """The width of an id in .bin files with no header. Default: from their first ids."""
+    reading: Literal[1, 2] = 2
+    """The version of the rules that say which files are read, and how. 1 knows no splits, tables or Arrow."""
+
+    def __post_init__(self) -> None:
+        require(self, ("val_tokens",), lambda value: value >= 0, "at least 0")
+        if self.val and self.val_tokens == 0:
+            raise UsageError(
+                "--val names files to validate on and --val-tokens 0 turns validation off; keep one"
+            )
+        if self.weights and len(self.weights) != len(self.corpus):
+            raise UsageError(
+                f"--weights has {len(self.weights)} numbers for {len(self.corpus)} corpus arguments; give one for "
+                "each, and put a glob in quotes so that it counts as one"
+            )
+        if self.weights and not (any(self.weights) and all(0 <= each < math.inf for each in self.weights)):
+            raise UsageError(f"--weights must be finite, at least 0 and not all 0, not {self.weights}")

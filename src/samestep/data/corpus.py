@@ -1,203 +1,197 @@
-"""From the user's files to one stream of ids, made once and kept in the cache."""
+"""A corpus: its tokenizer, its streams of ids, and their division into training and validation windows."""
 
+import bisect
 import hashlib
-import itertools
-import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from samestep.data import cache, chunks, token_files, train_tokenizer
+from samestep.data import cache, token_files, train_tokenizer
+from samestep.data.batches import Windows
 from samestep.data.config import DataConfig
-from samestep.data.sources import Source, find, listing
-from samestep.data.tokenizer import ByteTokenizer, CharTokenizer, LibraryTokenizer, Tokenizer, load
-from samestep.errors import RunError, UsageError
-from samestep.files import sha256_of
+from samestep.data.folders import listing
+from samestep.data.formats import Source
+from samestep.data.sources import select
+from samestep.data.streams import Notify, Stream, Text, open_stream
+from samestep.data.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer, load
+from samestep.data.tokens import Tokens
+from samestep.errors import UsageError
 
-Notify = Callable[[str], None]
+MOST_HELD_OUT = 1 << 20
 
-_WORTH_A_REMARK_BYTES = 10_000_000
+
+class Passage(Windows):
+    """The windows of a stretch of a stream, which know the files that they come from."""
+
+    def __init__(self, name: str, stream: Stream, start: int, stop: int, seq: int) -> None:
+        super().__init__(Tokens([stream.tokens], start, stop), seq)
+        self.name, self.stream, self.start, self.stop = name, stream, start, stop
+        self.key = f"{stream.sha256} {start} {len(self)} {seq}"  # equal keys mean equal windows
+
+    def origin(self, index: int) -> str:
+        start = self.start + index * self.seq
+        return listing([name for name, _ in self._files(start, start + self.seq + 1)])
+
+    def describe(self) -> str:
+        """Names the files, so that none is wholly held out in silence."""
+        files = self._files(self.start, self.stop)
+        whole = [name for name, entire in files if entire]
+        parts = [
+            f"{'the end' if self.start else 'the start'} of {name}" for name, entire in files if not entire
+        ]
+        parts += [f"all of {listing(whole, 10 if self.start else 3)}"] if whole else []
+        return f"{self.stop - self.start:,} tokens: {' and '.join(parts if self.start else parts[::-1])}"
+
+    def _files(self, start: int, stop: int) -> list[tuple[str, bool]]:
+        """The files with ids from `start` to `stop`, each with whether those are all of its ids."""
+        stream, found = self.stream, []
+        for index in range(max(0, bisect.bisect_right(stream.starts, start) - 1), len(stream.starts)):
+            first, end = [*stream.starts[index : index + 2], len(stream.tokens)][:2]
+            if first >= stop:
+                break
+            found += [(stream.files[index], start <= first and end <= stop)] * (first < end)
+        return found
 
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    path: Path
-    """The cache file."""
-    tokens: np.ndarray
-    """(tokens,) uint16 or uint32, mapped read-only from `path`."""
     tokenizer: Tokenizer
-    fingerprint: str
-    """Covers the ids and the tokenizer, and not how or where the text was saved."""
+    training: dict[str, Stream]  # one, or under --weights one for each argument
+    validation: dict[str, Stream]  # from --val or named splits; with none, the training streams' ends serve
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.path,)
+    @property
+    def tokens(self) -> Tokens:
+        return Tokens([stream.tokens for stream in (*self.training.values(), *self.validation.values())])
+
+    @property
+    def fingerprint(self) -> str:
+        """Covers the ids and the tokenizer, and not how or where the text was saved."""
+        words = [self.tokenizer.fingerprint, *(stream.sha256 for stream in self.training.values())]
+        words += [f"validation {stream.sha256}" for stream in self.validation.values()]
+        return hashlib.sha256(" ".join(words).encode()).hexdigest()
+
+    def default_val_tokens(self, seq: int) -> int:
+        if self.validation:
+            return max(len(stream.tokens) for stream in self.validation.values())
+        return max(_tenth(stream, seq) for stream in self.training.values())
+
+    def split(self, seq: int, val_tokens: int | None) -> tuple[list[Passage], list[Passage]]:
+        """Training and validation windows. `val_tokens` is the most that each stream gives to validation."""
+        window, most = seq + 1, self.default_val_tokens(seq) if val_tokens is None else val_tokens
+        for name, stream in self.validation.items():
+            if len(stream.tokens) < window:
+                raise UsageError(
+                    f"{listing(stream.files)} is too short to validate on: it has {len(stream.tokens):,} tokens, "
+                    f"and --seq {seq} needs {window:,}. Add text, lower --seq, or do without validation from {name}"
+                )
+        if 0 < most < window:
+            raise UsageError(
+                f"--val-tokens {most} holds no validation window: --seq {seq} needs {window}. "
+                "Raise it, or give 0 to train without validation"
+            )
+        training, ends = [], {name: (stream, most) for name, stream in self.validation.items()}
+        for name, stream in self.training.items():
+            count, held_out = len(stream.tokens), 0 if self.validation else most
+            if len(self.training) > 1:  # a small source of a mixture keeps most of itself, or all
+                held_out = min(held_out, _tenth(stream, seq)) if count >= 2 * window else 0
+            if count - held_out < window:
+                raise UsageError(
+                    f"{name if len(self.training) > 1 else 'the corpus'} is too short: its {count:,} tokens, less "
+                    f"{held_out:,} for validation, leave no training window of {window:,}. "
+                    "Add text, or lower --seq or --val-tokens"
+                )
+            training.append(Passage(name, stream, 0, count - held_out, seq))
+            ends |= {name: (stream, held_out)} if held_out else {}
+        return training, [
+            Passage(name, stream, max(0, len(stream.tokens) - count), len(stream.tokens), seq)
+            for name, (stream, count) in ends.items()
+        ]
+
+
+def _tenth(stream: Stream, seq: int) -> int:
+    return max(seq + 1, min(-(-len(stream.tokens) // 10), MOST_HELD_OUT))
 
 
 def prepare(
-    config: DataConfig, notify: Notify = lambda remark: None, tokenizer: Tokenizer | None = None
+    config: DataConfig,
+    notify: Notify = lambda remark: None,
+    tokenizer: Tokenizer | None = None,
+    measuring: bool = False,
 ) -> Corpus:
-    """Tokenize the corpus, or find it in the cache. A given `tokenizer` overrides the config's."""
+    """Tokenize the corpus, or find it in the cache. A given `tokenizer` overrides the config's.
+
+    With `measuring`, the corpus is to be scored, so a folder of splits gives its validation split.
+    """
     bpe_size = train_tokenizer.bpe_size(config.tokenizer) if tokenizer is None else None
-    text = _Text(config, notify)
-    if tokenizer is None:
-        learned = config.tokenizer == "char" or bpe_size is not None
-        tokenizer = _learn(text, bpe_size, notify) if learned else load(config.tokenizer)
-    if text.token_files and isinstance(tokenizer, ByteTokenizer):
+    selection = select(config, notify, measuring)
+    if not config.corpus:
+        notify("no corpus given: using Python's own reference text (pydoc_data.topics)")
+    text = Text([source for sources in selection.training for source in sources])
+    held_out = [source for sources in selection.validation.values() for source in sources]
+    tokenizer = tokenizer or _tokenizer(config, text, held_out, bpe_size, notify)
+    kinds = [source.kind for source in text.sources]
+    if "tokens" in kinds and isinstance(tokenizer, ByteTokenizer):
         notify(
             "the ids in .bin files are taken as bytes; if they are not, give the --tokenizer that made them"
         )
-    if tokenizer.eos_id is None and text.has_many_documents():
+    if tokenizer.eos_id is None and [kind for kind in kinds if kind != "tokens"] not in ([], ["text"]):
         notify("this tokenizer has no end-of-text token, so documents are joined as they are; bpe:N has one")
-    path = cache.path_for("ids", text.key, tokenizer.fingerprint)
 
-    def build() -> cache.Entry:
-        if text.bytes >= _WORTH_A_REMARK_BYTES:
-            notify(f"tokenizing {text.bytes / 1e6:,.0f} MB into {path.parent}; later runs start from there")
-        return cache.write(path, _ids(text, tokenizer), tokenizer.vocab_size, tokenizer.to_json())
+    def streams(arguments: Sequence[str], texts: Sequence[Text]) -> dict[str, Stream]:
+        pairs = zip(short_names(arguments), texts, strict=True)
+        return {name: open_stream(each, tokenizer, config, notify) for name, each in pairs}
 
-    return _open(path, cache.fetch(path, build, notify), tokenizer)
-
-
-def _open(path: Path, entry: cache.Entry, tokenizer: Tokenizer) -> Corpus:
-    tokens = np.memmap(path, entry.dtype, mode="r", shape=(entry.count,))
-    fingerprint = hashlib.sha256(f"{tokenizer.fingerprint} {entry.ids_sha256}".encode()).hexdigest()
-    return Corpus(path, tokens, tokenizer, fingerprint)
+    mixed = len(config.weights) > 1
+    return Corpus(
+        tokenizer,
+        streams(config.corpus, list(map(Text, selection.training))) if mixed else streams(["corpus"], [text]),
+        streams(list(selection.validation), list(map(Text, selection.validation.values()))),
+    )
 
 
-def _reopen(path: Path) -> Corpus:
-    entry = cache.read(path, check_ids=False)
-    if entry is None:
-        raise RunError(f"the cache entry {path} was removed or damaged while in use. Run the command again.")
-    return _open(path, entry, Tokenizer.from_json(entry.tokenizer))
+def short_names(arguments: Sequence[str]) -> list[str]:
+    """As many last parts of the paths as tell them apart, so that a log reads the same from any folder."""
+    paths = [Path(argument).parts for argument in arguments]
+    for count in range(1, max(map(len, paths), default=0) + 1):
+        if len(set(names := [str(Path(*parts[-count:])) for parts in paths])) == len(names):
+            return names
+    return list(arguments)
 
 
-class _Text:
-    """The corpus's files as they were when first seen, or the built-in text."""
-
-    def __init__(self, config: DataConfig, notify: Notify) -> None:
-        self.sources: list[Source] = find(config, notify) if config.corpus else []
-        self.token_files = [source.path for source in self.sources if source.kind == "tokens"]
-        self.reading = "the built-in text"
-        self._builtin = "" if config.corpus else _builtin_text(notify)
-        self._stamps = [_stamp(source.path) for source in self.sources]
-        self.bytes = sum(stamp[0] for stamp in self._stamps if stamp)
-
-    @cached_property
-    def key(self) -> object:
-        """By contents, since a file can change and keep its size and time."""
-        try:
-            files = [(s.kind, s.encoding, s.field, sha256_of(s.path)) for s in self.sources]
-        except OSError as error:
-            raise UsageError(f"cannot read the corpus: {error}. Check its files.") from None
-        return files or hashlib.sha256(self._builtin.encode()).hexdigest()
-
-    def documents(self, sources: Iterable[Source] | None = None) -> Iterator[Iterable[str]]:
-        if self._builtin:
-            yield [self._builtin]
-        for source in self.sources if sources is None else sources:
-            self.reading = str(source.path)
-            yield from source.documents()
-
-    def has_many_documents(self) -> bool:
-        kinds = [source.kind for source in self.sources if source.kind != "tokens"]
-        return kinds not in ([], ["text"])
-
-    def check_unchanged(self) -> None:
-        """Else the new text's ids would be kept under the old text's key."""
-        for source, stamp in zip(self.sources, self._stamps, strict=True):
-            if _stamp(source.path) != stamp:
-                raise UsageError(
-                    f"{source.path} changed while it was being read. Run again once it is whole."
-                )
-
-    def empty(self) -> UsageError:
-        names = listing([source.path for source in self.sources]) or "the built-in text"
-        return UsageError(f"the corpus is empty: no tokens in {names}. Give a file that has text in it.")
-
-
-def _stamp(path: Path) -> tuple[int, int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _builtin_text(notify: Notify) -> str:
-    try:
-        from pydoc_data.topics import topics
-    except ImportError:
-        raise UsageError("no corpus given, and this Python has no built-in text. Give a text file.") from None
-    notify("no corpus given: using Python's own reference text (pydoc_data.topics)")
-    return "\n".join(topics[name] for name in sorted(topics))
-
-
-def _learn(text: _Text, bpe_size: int | None, notify: Notify) -> Tokenizer:
-    """Make bpe:N or char. It has its own cache entry, so that a resumed run finds the same ids' entry."""
-    if text.token_files:
-        table = text.token_files[0].with_name("meta.pkl")
-        if bpe_size is None and table.is_file():
-            return CharTokenizer(token_files.read_alphabet(table))
+def _tokenizer(
+    config: DataConfig, text: Text, held_out: list[Source], bpe_size: int | None, notify: Notify
+) -> Tokenizer:
+    """Load it, or make bpe:N or char. Those have cache entries of their own, so they are made once."""
+    ready = [source.path for source in (*text.sources, *held_out) if source.kind == "tokens"]
+    table = ready[0].with_name("meta.pkl") if ready else None
+    if table and table.is_file() and config.tokenizer in ("char", "byte" if config.reading > 1 else "char"):
+        notify(f"the vocabulary is that of {table}")
+        return CharTokenizer(token_files.read_alphabet(table))
+    if config.tokenizer != "char" and bpe_size is None:
+        return load(config.tokenizer, added_tokens=config.reading > 1)
+    if ready:
         raise UsageError(
-            f"{text.token_files[0]} holds ids, not text to make a tokenizer from. Give the --tokenizer that "
+            f"{ready[0]} holds ids, not text to make a tokenizer from. Give the --tokenizer that "
             "made it; for nanoGPT's files that is openai-community/gpt2, or char beside a meta.pkl."
         )
-    path = cache.path_for("tokenizer", text.key, bpe_size)
+    # char must know the validation files' characters too. BPE takes any text, and learns nothing from them.
+    texts = [text, Text(held_out)] if held_out and bpe_size is None else [text]
+    path = cache.path_for("tokenizer", *(each.key for each in texts), bpe_size)
 
     def build() -> cache.Entry:
         made: Tokenizer | None
         if bpe_size is None:
-            made = train_tokenizer.characters(text.documents())
+            made = train_tokenizer.characters(document for each in texts for document in each.documents())
         else:
             notify(f"training a BPE tokenizer of {bpe_size:,} ids")
             made = train_tokenizer.bpe(text.documents, bpe_size)
         if made is None:
             raise text.empty()
-        text.check_unchanged()
+        for each in texts:
+            each.check_unchanged()
         return cache.write(path, [], made.vocab_size, made.to_json())
 
     tokenizer = Tokenizer.from_json(cache.fetch(path, build, notify).tokenizer)
     if bpe_size is not None and tokenizer.vocab_size < bpe_size:
         notify(f"the corpus has enough text for only {tokenizer.vocab_size:,} of bpe:{bpe_size}'s ids")
     return tokenizer
-
-
-def _ids(text: _Text, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """The whole stream, with the end-of-text token between documents."""
-    separator = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], np.uint32)
-    started = ended = False
-    for ids, last in _runs(text, tokenizer):
-        if len(ids):
-            if started and ended:
-                yield separator
-            yield ids
-            started, ended = True, False
-        ended = ended or last
-    if not started:
-        raise text.empty()
-    text.check_unchanged()
-
-
-def _runs(text: _Text, tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, bool]]:
-    """Runs of ids, each with whether a document ends after it."""
-    groups = itertools.groupby(text.sources, lambda source: source.kind == "tokens")
-    for ready, sources in groups if text.sources else [(False, iter(()))]:
-        if ready:
-            # Token files are shards of one stream that has its separators already.
-            for source in sources:
-                yield from ((ids, False) for ids in token_files.read_ids(source.path, tokenizer.vocab_size))
-            yield np.empty(0, np.uint32), True
-        elif isinstance(tokenizer, LibraryTokenizer):
-            yield from chunks.encode(tokenizer, text.documents(sources))
-        else:
-            # Bytes and characters can be cut anywhere, and have no separator.
-            for document in text.documents(sources):
-                for block in document:
-                    try:
-                        yield tokenizer.encode_array(block), False
-                    except UsageError as error:
-                        raise UsageError(f"{text.reading}: {error}") from None

@@ -10,19 +10,48 @@ import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
+
+import zstandard
 
 from samestep.errors import UsageError
 
 BLOCK = 1 << 18  # characters or bytes read at a time
 HEAD_BYTES = 1 << 13
 MAX_WHOLE_CHARS = 1 << 28
-COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 
+
+class _Zstandard(io.RawIOBase):
+    """Frame after frame. The library's own reader takes a file that is cut short for a whole one."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._frame, self._ready = file, self._new_frame(), io.BytesIO()
+
+    def _new_frame(self) -> Any:
+        return zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not (count := self._ready.readinto(buffer)):
+            packed = self._frame.unused_data or self._file.read(HEAD_BYTES)
+            if not packed and self._frame.eof:
+                return 0
+            if not packed:
+                raise EOFError("it ends inside a frame")
+            self._frame = self._new_frame() if self._frame.eof else self._frame
+            self._ready = io.BytesIO(self._frame.decompress(packed))
+        return count
+
+
+_ZSTANDARD = rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"
 _UNPACKERS: dict[bytes, Any] = {
     rb"\x1f\x8b\x08": gzip.open,
     rb"\xfd7zXZ\x00": lzma.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
+    _ZSTANDARD: lambda file: io.BufferedReader(_Zstandard(file)),
 }
 # UTF-32 comes first because its little-endian byte-order mark starts with UTF-16's.
 _WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
@@ -42,7 +71,7 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
                 (call for magic, call in _UNPACKERS.items() if re.match(magic, file.peek(10))), None
             )
             yield unpack(file) if unpack else file
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
         if unpack:
             raise UsageError(f"{path} is damaged or cut short ({error}). Download it again.") from None
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
@@ -66,6 +95,20 @@ def read_head(path: Path) -> bytes:
         return file.read(HEAD_BYTES)
 
 
+def packing(path: Path) -> str | None:
+    """How a file is compressed: "zstandard", "other", or None."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        start = file.read(10)
+        if any(re.match(magic, start) for magic in _UNPACKERS):
+            return "zstandard" if re.match(_ZSTANDARD, start) else "other"
+    return None
+
+
+def refuse_lfs_pointer(path: Path, head: bytes) -> None:
+    if re.match(rb"version https://\S*git-lfs\S*\s+oid sha256:", head):
+        raise UsageError(f"{path} is a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`.")
+
+
 def stream_text(path: Path, encoding: str) -> Iterator[str]:
     with open_text(path, encoding) as file:
         yield file.read(BLOCK).lstrip("\ufeff")
@@ -76,7 +119,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     """The whole text of a file that fits in memory, such as a config."""
     if path.exists() and not path.is_file() and not path.is_dir():
         raise UsageError(f"{path} is a pipe or a device. Save its contents to a file and give that.")
-    with open_text(path, encoding or encoding_of(read_head(path)), "Save it as UTF-8.") as file:
+    refuse_lfs_pointer(path, head := read_head(path))
+    with open_text(path, encoding or encoding_of(head), "Save it as UTF-8.") as file:
         text = file.read(MAX_WHOLE_CHARS + 1)
     if len(text) > MAX_WHOLE_CHARS:
         raise UsageError(

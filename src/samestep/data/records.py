@@ -1,4 +1,4 @@
-"""Files of records, and the text in each record."""
+"""JSON and JSON Lines files, and the text in a record."""
 
 import json
 from collections.abc import Iterator
@@ -46,24 +46,6 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
         raise UsageError(f"{path}, line {first_line}: the record is nested too deeply.") from None
 
 
-def parquet(path: Path, field: str | None) -> Records:
-    """With a `field` that the file has, only its column is read."""
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise UsageError(f"reading {path} needs pyarrow. Install it: pip install pyarrow") from None
-
-    try:
-        with path.open("rb") as raw, pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20) as file:
-            names = file.schema_arrow.names
-            columns = [name for name in names if field and name in (field, field.split(".")[0])] or None
-            batches = file.iter_batches(batch_size=256, columns=columns, use_threads=False)
-            for number, record in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield f"{path}, row {number}", record
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise UsageError(f"{path} cannot be read as Parquet ({error}). Download or write it again.") from None
-
-
 def text_of(record: Any, field: str, where: str) -> str:
     """The record itself if it is a string, else its `field`, in which dots lead into nested objects."""
     value = record
@@ -91,5 +73,6 @@ def text_of(record: Any, field: str, where: str) -> str:
 def no_field(where: str, field: str, names: list[str]) -> UsageError:
     shown = ", ".join(repr(name[:40]) for name in names[:12]) or "none"
     return UsageError(
-        f"{where}: no field {field!r} (it has {shown}). Name the text's field with --text-field."
+        f"{where}: no field {field!r} (it has {shown}). Name the text's field with --text-field, "
+        "or give --text-field '' to read JSON and CSV as plain text."
     )

@@ -1,195 +1,174 @@
-"""Which files a corpus is made of, in what order, and what kind each one is."""
+"""Which files are trained on, which are validated on, and which are left out and why."""
 
-import functools
-import glob
 import os
-import re
-import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from samestep.data import cache, decode, records, token_files
+from samestep.data import decode, folders
 from samestep.data.config import DataConfig
+from samestep.data.folders import listing
+from samestep.data.formats import Source, classify, is_report
 from samestep.data.tokenizer import looks_like_tokenizer
 from samestep.errors import UsageError
 
-Kind = Literal["text", "json lines", "json", "parquet", "tokens"]
+BINARY = "binary"
 
 
 @dataclass(frozen=True)
-class Source:
-    path: Path
-    kind: Kind
-    encoding: str = "utf-8"
-    field: str = ""
-
-    def records(self, field: str | None = None) -> records.Records:
-        """Each record with its place in the file. With a `field`, the records may lack all others."""
-        if self.kind == "parquet":
-            return records.parquet(self.path, field)
-        return (records.json_file if self.kind == "json" else records.json_lines)(self.path, self.encoding)
-
-    def documents(self) -> Iterator[Iterable[str]]:
-        """Each document as a run of blocks, so that one may be larger than memory."""
-        if self.kind == "text":
-            yield decode.stream_text(self.path, self.encoding)
-            return
-        for where, record in self.records(self.field):
-            text = records.text_of(record, self.field, where)
-            yield [text[start : start + decode.BLOCK] for start in range(0, len(text), decode.BLOCK)]
+class Selection:
+    training: list[list[Source]]  # for each corpus argument
+    validation: dict[str, list[Source]]  # by argument
 
 
-def find(config: DataConfig, notify: Callable[[str], None]) -> list[Source]:
-    """The corpus's files: arguments in the order given, folders and globs sorted by name."""
-    encoding = None if config.encoding is None else decode.codec_name(config.encoding)
-    sources, seen = [], set()
-    binary, repeated, tokenizers, overruled = [], [], [], []
-    for argument in config.corpus:
-        paths, named = _expand(argument, notify)
-        only_bin = all(_suffix(path) == ".bin" for path in paths)
+def select(config: DataConfig, notify: Callable[[str], None], measuring: bool = False) -> Selection:
+    """Arguments in the order given, folders and globs sorted by name. `notify` hears what is left out.
+
+    With `measuring`, the corpus is to be scored, so a folder of splits gives its validation split.
+    """
+    chooser = _Chooser(config, notify)
+    try:
+        # First, so that a file which is also in the corpus's folder is not trained on.
+        validation = {name: chooser.choose(name, "validation")[0] for name in dict.fromkeys(config.val)}
+        chooser.taken = dict.fromkeys(chooser.taken, "named by --val")
+        training = []
+        for argument in config.corpus:
+            sources, held_out = chooser.choose(argument, "validation" if measuring else "train")
+            training.append(sources)
+            if held_out:
+                validation[argument] = held_out
+    finally:
+        for reason, paths in chooser.left_out.items():
+            notify(f"left out, as {reason}: {listing(paths)}")
+
+    needed = {", ".join(config.corpus): [source for sources in training for source in sources]}
+    needed |= dict(zip(config.corpus, training, strict=True)) if config.weights else {}
+    for name, sources in [*validation.items(), *(needed.items() if config.corpus else ())]:
+        if not sources and (binary := chooser.left_out.get(BINARY)):
+            raise UsageError(
+                f"{name} has only binary files: {listing(binary)}. Give plain text, JSON Lines, CSV, Parquet, "
+                "Arrow or .bin token files; unpack archives and convert PDF, Word or Excel files first."
+            )
+        if not sources:
+            but = f" but those left out, as {' or '.join(chooser.left_out)}" * bool(chooser.left_out)
+            raise UsageError(f"there are no text files in {name}{but}. Give a file of text.")
+    named = {folders.split_named(os.path.basename(name)): name for name in config.corpus}
+    if "train" in named and (other := named.get("test") or named.get("validation")) and not measuring:
+        notify(
+            f"{other} is trained on, since it is named outright; give its folder instead, or give it to --val"
+        )
+    return Selection(training, validation)
+
+
+class _Chooser:
+    def __init__(self, config: DataConfig, notify: Callable[[str], None]) -> None:
+        self.config, self.notify, self.current = config, notify, config.reading > 1
+        self.left_out: dict[str, list[Path]] = defaultdict(list)
+        self.taken: dict[str, str] = {}  # real paths, each with why it is not read again
+
+    def leave_out(self, path: Path, reason: str) -> None:
+        self.left_out[reason].append(path)
+
+    def choose(self, argument: str, wanted: str) -> tuple[list[Source], list[Source]]:
+        """An argument's files, of the `wanted` split if it has splits; and its validation split beside those."""
+        if os.path.isfile(path := Path(os.path.expanduser(argument))):
+            return self._sources([path], named=True), []
+        paths = folders.expand(argument, self.leave_out)
+        if not self.current:
+            return self._sources(paths), []
+        paths = self._without(paths, folders.is_metadata, "a description of the data")
+        paths = self._without(paths, lambda path: _is_in_model(path, argument), "part of a model")
+        if not (splits := folders.splits(paths, argument)):
+            return self._sources(self._without_paperwork(paths)), []
+        if wanted == "validation" and wanted not in splits.values():
+            wanted = "test"
+        validates = wanted == "train" and not self.config.val and self.config.val_tokens != 0
+        members: dict[str | None, list[Path]] = {wanted: [], **({"validation": []} if validates else {})}
+        for path, split in splits.items():
+            if split in members:
+                members[split].append(path)
+            else:  # never opened
+                self.leave_out(path, f"the {split} split" if split else "in no split")
+        return self._sources(members[wanted]), self._sources(members["validation"]) if validates else []
+
+    def _without(self, paths: list[Path], unwanted: Callable[[Path], bool], reason: str) -> list[Path]:
+        gone = set(filter(unwanted, paths))
+        for path in filter(gone.__contains__, paths):
+            self.leave_out(path, reason)
+        return [path for path in paths if path not in gone]
+
+    def _without_paperwork(self, paths: list[Path]) -> list[Path]:
+        """A README is text like any other only among other text, and without the header of a data set's card."""
+        paperwork = list(filter(folders.is_paperwork, paths))
+        if not paperwork or len(paths) == 1:
+            return paths
+        has_card = any(
+            decode.read_head(path).lstrip(b"\xef\xbb\xbf").startswith(b"---") for path in paperwork
+        )
+        others = (path for path in paths if path not in paperwork)
+        if has_card or not any(map(self._is_plain_text, others)):
+            return self._without(paths, paperwork.__contains__, "a description of the data")
+        return paths
+
+    def _is_plain_text(self, path: Path) -> bool:
+        head = decode.read_head(path)
+        source = classify(path, head, self.config, named=True, only_bin=True)
+        return source is not None and source.kind == "text" and not is_report(head)
+
+    def _sources(self, paths: list[Path], named: bool = False) -> list[Source]:
+        sources, overruled = [], []
+        if not named:
+            paths = self._without(paths, _is_tokenizer, "a tokenizer") if self.current else paths
+        only_bin = all(folders.suffix(path) == ".bin" for path in paths)
         for path in paths:
-            real = os.path.realpath(path)
-            if real in seen:
-                repeated.append(path)
+            if (real := os.path.realpath(path)) in self.taken:
+                self.leave_out(path, self.taken[real])
                 continue
-            seen.add(real)
-            if not named and _suffix(path) == ".json" and looks_like_tokenizer(str(path)):
-                tokenizers.append(path)
-            elif (source := _classify(path, encoding, config.text_field, named, only_bin)) is None:
-                binary.append(path)
+            self.taken[real] = "given more than once and read already"
+            if not self.current and decode.packing(path) == "zstandard":
+                self.leave_out(path, BINARY)
+                continue
+            head = decode.read_head(path)
+            if self.current:
+                decode.refuse_lfs_pointer(path, head)
+            if not named and self.current and is_report(head):
+                self.leave_out(path, "a report")
+            elif not named and not self.current and _is_tokenizer(path):
+                self.leave_out(path, "a tokenizer")
+            elif (source := classify(path, head, self.config, named, only_bin)) is None:
+                self.leave_out(path, BINARY)
             else:
                 sources.append(source)
-                is_text = source.kind not in ("parquet", "tokens")
-                if encoding and is_text and not source.encoding.startswith(encoding):
-                    overruled.append(path)
-    if not sources:
-        if binary:
-            raise UsageError(
-                f"the corpus has only binary files: {listing(binary)}. Give plain text, JSON Lines, Parquet "
-                "or .bin token files; unpack archives and convert PDF or Word files first."
+        if self.config.encoding is not None:
+            asked = decode.codec_name(self.config.encoding)
+            texts = (source for source in sources if source.kind not in ("parquet", "arrow", "tokens"))
+            overruled = [source.path for source in texts if not source.encoding.startswith(asked)]
+        if overruled:
+            self.notify(f"read as the Unicode they are, not as {asked}: {listing(overruled)}")
+        return self._settle_lone_objects(sources) if self.current and self.config.text_field else sources
+
+    def _settle_lone_objects(self, sources: list[Source]) -> list[Source]:
+        """A .json without the text field is code among text, metadata among records, and else a record."""
+        lone = {each.path for each in sources if each.kind == "text" and folders.suffix(each.path) == ".json"}
+        others = [source for source in sources if source.path not in lone]
+        if lone and any(source.kind == "text" for source in others):
+            self.notify(
+                f"read as plain text, with no field {self.config.text_field!r}: {listing(sorted(lone))}"
             )
-        raise UsageError(f"there are no text files in {', '.join(config.corpus)}. Give a file of text.")
-    for paths, remark in (
-        (binary, "skipped as binary"),
-        (tokenizers, "skipped as a tokenizer, not text"),
-        (repeated, "given more than once, read once"),
-        (overruled, f"read as the Unicode they are, not as {encoding}"),
-    ):
-        if paths:
-            notify(f"{remark}: {listing(paths)}")
-    return sources
+        elif lone and others:
+            self.left_out[f"having no field {self.config.text_field!r}"] += sorted(lone)
+            return others
+        elif lone:
+            return [Source(each.path, "json", each.encoding, self.config.text_field) for each in sources]
+        return sources
 
 
-def listing(paths: list[Path], most: int = 10) -> str:
-    rest = f" and {len(paths) - most:,} more" if len(paths) > most else ""
-    return ", ".join(map(str, paths[:most])) + rest
+def _is_tokenizer(path: Path) -> bool:
+    return folders.suffix(path) == ".json" and looks_like_tokenizer(str(path))
 
 
-def _unpacked_name(name: str) -> str:
-    stem, suffix = os.path.splitext(name)
-    return stem if suffix.lower() in decode.COMPRESSED_SUFFIXES else name
-
-
-def _suffix(path: Path) -> str:
-    return os.path.splitext(_unpacked_name(path.name))[1].lower()
-
-
-def _order(path: Path) -> tuple[list[str], bytes]:
-    """The same on every file system and locale, and the same after a file is compressed."""
-    parts = [*path.parts[:-1], _unpacked_name(path.name)]
-    names = [os.fsencode(part).decode("utf-8", "surrogateescape") for part in parts]
-    return [unicodedata.normalize("NFC", name) for name in names], os.fsencode(path)
-
-
-def _expand(argument: str, notify: Callable[[str], None]) -> tuple[list[Path], bool]:
-    """An argument's files, and whether it named one outright."""
-    name = os.path.expanduser(argument)
-    if os.path.isfile(name):
-        return [Path(name)], True
-    if os.path.isdir(name):
-        matches = [name]
-    elif os.path.exists(name):
-        raise UsageError(
-            f"{argument} is a pipe or a device, and a corpus is read more than once. Save it to a file."
-        )
-    elif not re.search(r"[*?[]", name):
-        raise UsageError(f"the corpus {argument!r} does not exist. Give a file, a folder or a glob.")
-    elif not (matches := glob.glob(name, recursive=True)):
-        raise UsageError(f"no file matches {argument!r}. Check the pattern and the current folder.")
-    else:
-        # What a folder's walk would leave out, a wildcard does too.
-        fixed = Path(os.path.dirname(re.split(r"[*?[]", name)[0]))
-        ours = functools.cache(
-            lambda folder: fixed in folder.parents and (_is_run(folder) or _is_cache(folder))
-        )
-        matches = [match for match in matches if not any(map(ours, Path(match).parents))]
-    found: set[Path] = set()
-    visited: set[str] = set()
-    for match in sorted(map(Path, matches), key=_order):
-        found.update(_walk(match, visited, notify))
-    return sorted(found, key=_order), False
-
-
-def _is_run(folder: Path) -> bool:
-    """A run kept inside its corpus must not change that corpus as it trains."""
-    has = [os.path.exists(folder / name) for name in ("config.toml", "metrics.jsonl", "checkpoints")]
-    return has[0] and any(has[1:])
-
-
-def _is_cache(folder: Path) -> bool:
-    return os.path.realpath(folder) == os.path.realpath(cache.entries())
-
-
-def _walk(path: Path, visited: set[str], notify: Callable[[str], None]) -> Iterator[Path]:
-    if os.path.isfile(path):
-        yield path
-        return
-    if not os.path.isdir(path):
-        notify(f"skipped as neither a file nor a folder: {path}")
-        return
-    real = os.path.realpath(path)
-    if real in visited or _is_cache(path):  # links can lead in a circle
-        return
-    visited.add(real)
-    try:
-        names = {name for name in os.listdir(path) if not name.startswith(".")}
-    except OSError as error:
-        raise UsageError(f"cannot list {path}: {error.strerror}. Check its permissions.") from None
-    if _is_run(path):
-        notify(f"skipped as a training run, not text: {path}")
-        return
-    if "train.bin" in names and any(_suffix(Path(name)) != ".bin" for name in names):
-        notify(f"{path} has a train.bin, so only its .bin token files are read")
-        names = {name for name in names if _suffix(Path(name)) == ".bin"}
-    for child in sorted((path / name for name in names), key=_order):
-        yield from _walk(child, visited, notify)
-
-
-def _classify(path: Path, asked: str | None, field: str, named: bool, only_bin: bool) -> Source | None:
-    """What a file holds, or None for a binary one."""
-    head, suffix = decode.read_head(path), _suffix(path)
-    if suffix == ".parquet" or head.startswith(b"PAR1\x15"):
-        return Source(path, "parquet", field=field)
-    if suffix == ".bin":
-        # Among other files a .bin could be anything; a zip is a PyTorch checkpoint.
-        meant = only_bin or path.name in ("train.bin", "val.bin") or token_files.has_header(head)
-        return Source(path, "tokens") if meant and not head.startswith(b"PK\x03\x04") else None
-    encoding = decode.encoding_of(head, asked)
-    # One old file among UTF-8 ones needs --encoding, and that must not garble the others.
-    if not encoding.startswith("utf-") and decode.is_utf8_beyond_ascii(path):
-        encoding = "utf-8"
-    if decode.is_binary(head, encoding):
-        return None
-    if suffix not in (".jsonl", ".ndjson", ".json"):
-        return Source(path, "text", encoding)
-    start = head.decode(encoding, "replace").lstrip("\ufeff \t\r\n")
-    if suffix == ".json":
-        if not named and f'"{field.split(".")[-1]}"' not in start:
-            return Source(path, "text", encoding)  # a folder of code has JSON that is not records
-        if start.startswith("[") or re.match(r"\{[^\r\n]*[,{[][ \t]*[\r\n]|\{[ \t]*[\r\n]", start):
-            return Source(path, "json", encoding, field)
-    if re.match(r"(\[\s*\{|\{[ \t]*[\r\n])", start):  # a list or an indented record, named .jsonl
-        return Source(path, "json", encoding, field)
-    return Source(path, "json lines", encoding, field)
+def _is_in_model(path: Path, argument: str) -> bool:
+    """A model exported into its own corpus must not change that corpus."""
+    marks = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
+    return path.parent != Path(argument) and any(os.path.exists(path.parent / mark) for mark in marks)

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 from samestep.data import decode, hub, tokenizer_json
 from samestep.errors import UsageError
 
+_BESIDE = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json")
 _CHOICES = "Give byte, char, bpe:N, a tokenizer.json, a folder that has one, or a Hugging Face name."
 
 
@@ -144,8 +145,11 @@ def code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
-def load(spec: str) -> Tokenizer:
-    """`byte`, a tokenizer.json, a folder that has one, or a name on the Hugging Face hub."""
+def load(spec: str, added_tokens: bool = True) -> Tokenizer:
+    """`byte`, a tokenizer.json, a folder that has one, or a name on the Hugging Face hub.
+
+    With `added_tokens`, it has those that only the files beside it name, as in `transformers`.
+    """
     if spec == "byte":
         return ByteTokenizer()
     if spec == "char" or spec.startswith("bpe:"):
@@ -158,12 +162,26 @@ def load(spec: str) -> Tokenizer:
     elif not os.path.isfile(path):
         if not hub.is_name(spec):
             raise UsageError(f"the tokenizer {spec!r} does not exist. {_CHOICES}")
-        path = hub.download(spec, "tokenizer.json", "tokenizer_config.json") / "tokenizer.json"
+        path = hub.download(spec, "tokenizer.json", *_BESIDE) / "tokenizer.json"
         if not path.is_file():
             raise UsageError(f"the model {spec} has no tokenizer.json. {_CHOICES}")
     if path.suffix == ".model":
         raise UsageError(f"{path} is a SentencePiece model. Give the same model's tokenizer.json instead.")
-    return _parse(decode.read_text(path), str(path), _configured_eos(path))
+    config: dict[str, Any] = {}
+    added: list[dict[str, Any]] = []
+    try:
+        config = _read_if_there(path.with_name(_BESIDE[0]))
+        if added_tokens:
+            added = tokenizer_json.named_tokens(
+                config, *(_read_if_there(path.with_name(name)) for name in _BESIDE[1:])
+            )
+    except (ValueError, TypeError, RecursionError) as error:
+        if added_tokens:  # a damaged file may have named some
+            raise UsageError(
+                f"one of {', '.join(_BESIDE)} beside {path} is damaged ({error}). Repair or remove it."
+            ) from None
+    eos = tokenizer_json.token_entry(config.get("eos_token"))
+    return _parse(decode.read_text(path), str(path), eos["content"] if eos else None, added)
 
 
 def looks_like_tokenizer(path: str) -> bool:
@@ -182,13 +200,19 @@ def looks_like_tokenizer(path: str) -> bool:
     )
 
 
-def _parse(text: str, origin: str, eos_token: str | None = None) -> Tokenizer:
+def _parse(
+    text: str, origin: str, eos_token: str | None = None, added: Sequence[dict[str, Any]] = ()
+) -> Tokenizer:
     try:
         spec = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{origin} is not valid JSON ({error}). {_CHOICES}") from None
     if not isinstance(spec, dict) or not isinstance(spec.get("model"), dict):
         raise UsageError(f'{origin} is not a tokenizer.json: it has no "model". {_CHOICES}')
+    try:
+        spec = tokenizer_json.with_tokens(spec, added)
+    except Exception as error:  # the library raises nothing more specific
+        raise UsageError(f"{origin} is not a usable tokenizer.json ({error}). {_CHOICES}") from None
     plain = tokenizer_json.undecorated(spec)  # transformers adds a post-processor when it saves one of ours
     if plain == tokenizer_json.for_bytes():
         return ByteTokenizer()
@@ -197,14 +221,8 @@ def _parse(text: str, origin: str, eos_token: str | None = None) -> Tokenizer:
     return LibraryTokenizer(spec, origin, eos_token)
 
 
-def _configured_eos(tokenizer_file: Path) -> str | None:
-    """The end-of-text token that a tokenizer_config.json beside the file names."""
-    try:
-        token = json.loads(decode.read_text(tokenizer_file.with_name("tokenizer_config.json")))["eos_token"]
-        token = token["content"] if isinstance(token, dict) else token
-    except (ValueError, KeyError, TypeError, RecursionError):
-        return None
-    return token if isinstance(token, str) else None
+def _read_if_there(path: Path) -> dict[str, Any]:
+    return dict(json.loads(decode.read_text(path))) if path.is_file() else {}
 
 
 def _cannot_encode(error: Exception) -> UsageError:

@@ -1,7 +1,7 @@
 """The tokenizer.json format: ours written in it, and others' stripped of what would alter a stream."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 Spec = dict[str, Any]
@@ -70,6 +70,42 @@ def undecorated(spec: Spec) -> Spec:
     if spec["model"].get("dropout") is not None:
         plain["model"] = {**spec["model"], "dropout": None}
     return plain
+
+
+def token_entry(token: Any, special: bool = True) -> Spec | None:
+    """The arguments of an AddedToken, from either way that `transformers` writes one: a string or an object."""
+    token = {"content": token} if isinstance(token, str) else token
+    if not isinstance(token, dict) or not isinstance(token.get("content"), str):
+        return None
+    keys = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+    return {"special": special} | {key: token[key] for key in keys if key in token}
+
+
+def named_tokens(config: Spec, by_name: Spec, special: Spec) -> list[Spec]:
+    """The tokens in tokenizer_config.json, added_tokens.json and special_tokens_map.json, in the order of ids."""
+    if by_id := config.get("added_tokens_decoder"):
+        numbered = [by_id[key] for key in sorted(by_id, key=int)]
+    else:  # the older files count only where the newer table is absent
+        numbered, config = sorted(by_name, key=by_name.__getitem__), config | special
+    roles = [config.get(f"{role}_token") for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+    named = [*roles, *(extra.values() if isinstance(extra, dict) else extra)]
+    return list(filter(None, [*(token_entry(token, False) for token in numbered), *map(token_entry, named)]))
+
+
+def with_tokens(spec: Spec, tokens: Sequence[Spec]) -> Spec:
+    """`spec` with those of `tokens` that it lacks."""
+    known = {token["content"] for token in spec.get("added_tokens") or ()}
+    missing = {token["content"]: token for token in reversed(tokens) if token["content"] not in known}
+    if not missing:
+        return spec
+    from tokenizers import AddedToken, Tokenizer
+
+    library = Tokenizer.from_str(json.dumps(spec))
+    library.add_tokens(
+        [AddedToken(**missing[token["content"]]) for token in tokens if token["content"] in missing]
+    )
+    return spec | {"added_tokens": json.loads(library.to_str())["added_tokens"]}
 
 
 def settle_eos(

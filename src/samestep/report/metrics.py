@@ -15,7 +15,12 @@ from samestep.errors import NewerFormat, RunError, UsageError
 FORMAT = 1
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
-FINGERPRINTS = ("corpus", "tokenizer", "init")  # the fields of a recipe that are hashes, not flags
+FINGERPRINTS = (
+    "corpus",
+    "earlier_corpus",
+    "tokenizer",
+    "init",
+)  # the fields of a recipe that are hashes, not flags
 
 
 def finite(value: Any) -> Any:

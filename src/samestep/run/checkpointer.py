@@ -17,7 +17,7 @@ from samestep.mesh import hardware
 from samestep.models.saved import describe
 from samestep.optim.schedule import learning_rate
 from samestep.report.metrics import write_summary
-from samestep.run import best_model, run_folder
+from samestep.run import best_model, branch, run_folder
 from samestep.run.live_folder import LiveFolder
 from samestep.run.replicas import ReplicaCheck
 from samestep.run.trainer import Trainer
@@ -55,28 +55,42 @@ class Checkpointer:
             run_folder.TOKENIZER: spec.corpus.tokenizer.to_json(),
         }
         self.saver = store.Saver(
-            self.out / CHECKPOINTS, self.world, spec.config.output.keep, before_publishing=self._sync_log
+            self.out / CHECKPOINTS,
+            self.world,
+            spec.config.output.keep,
+            keep_every=spec.config.output.keep_every,
+            before_publishing=self._sync_log,
         )
         trainer.before_update = self._wait_for_copy
 
     def start(self) -> None:
-        """Load the newest intact checkpoint, or else the first weights; then record the config."""
+        """Load the newest intact checkpoint, or else that of --from or the first weights; then record the config."""
         manifest = store.newest_intact(self.saver.folder, self.world, self.warn) if self.spec.resume else None
+        parent = None if manifest else self.spec.parent
         if manifest:
             check_continuation(manifest["recipe"], self.spec.recipe, self.out)
             self.trainer.restore(manifest)
             self.saved_step, self.progress = manifest["step"], Progress(**manifest["progress"])
             self._record_platform(manifest["platform"])
             self._mention_more_steps(manifest["recipe"]["steps"])
+        elif parent:
+            self.world.together(lambda: parent.check_files(self.world.index, self.world.size))
+            self.trainer.restore(parent)
+            self.progress = Progress(**parent["progress"])
+            self._record_platform(parent["platform"])
         else:
             self.trainer.initialise()
         best = self.world.on_first(lambda: best_model.adopt(self.spec.best_path, self.spec, self.warn))
         self.progress.best_val_loss, self.progress.best_step = best or (None, None)
 
         def open_folder() -> None:
+            if parent:
+                branch.copy_history(parent, self.out)
             self._folder = LiveFolder(self.out, self._texts, self.trainer.steps_done, self.warn)
 
         self.world.on_first(open_folder)
+        if parent:  # from here on, the branch does without its parent's folder
+            self.save(background=False)
 
     def _record_platform(self, before: dict[str, Any]) -> None:
         changes = hardware.platform_changes(before, self.platform)

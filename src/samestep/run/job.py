@@ -80,8 +80,10 @@ def _run_rank(spec: RunSpec, listener: Listener, signals: list[int], launcher: s
     with on_stop_signal(signals.append), connect_for(spec) as mesh, contextlib.ExitStack() as stack:
         # Ranks must also agree on whatever decides when they call a collective.
         conduct = {"zero": spec.config.layout.zero, "resume": spec.resume, "stop_after": spec.stop_after}
+        conduct["from"] = spec.parent["step"] if spec.parent else None
         cadences = {
-            name: getattr(spec.config.output, name) for name in ("eval_every", "eval_batches", "save_every")
+            name: getattr(spec.config.output, name)
+            for name in ("eval_every", "eval_batches", "save_every", "keep_every")
         }
         recompute = {"recompute": spec.config.layout.recompute} if mesh.tp.size > 1 else {}
         flags = {**spec.recipe, **conduct, **cadences, **recompute}

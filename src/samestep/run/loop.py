@@ -36,7 +36,7 @@ def _train(
     began = last_saved = time.monotonic()
     checkpointer.start()
     progress, speed = checkpointer.progress, Speedometer(trainer)
-    first_step, stopped_by, val_loss = trainer.steps_done, 0, None
+    first_step, stopped_by, validated = trainer.steps_done, 0, None
     listener.started(spec, first_step)
 
     last = min(spec.stop_after or steps, steps)
@@ -44,9 +44,11 @@ def _train(
         # What a single rank knows travels with the gradients, so that all decide alike.
         overdue = output.save_every is None and time.monotonic() - last_saved > SAVE_SECONDS
         torch.set_num_threads(spec.config.at(trainer.steps_done + 1).kernels.threads)
-        clock = time.perf_counter()
+        taken, clock = not spec.leaves_out(trainer.steps_done + 1), time.perf_counter()
         result = trainer.step([max(signals, default=0), overdue, checkpointer.saver.ready])
-        row: dict[str, Any] = result.row | speed.add(time.perf_counter() - clock, result.row)
+        row: dict[str, Any] = result.row | (
+            speed.add(time.perf_counter() - clock, result.row) if taken else {}
+        )
         row["hash"] = progress.running_hash = chain(progress.running_hash, result.checksum)
         stop_signals, overdues, ready = zip(*result.flags, strict=True)
         step, stopped_by = trainer.steps_done, int(max(stop_signals))
@@ -54,15 +56,17 @@ def _train(
         if result.skipped:
             progress.skipped_in_a_row += 1
             listener.warn(f"step {step} has a non-finite loss or gradient, so every rank skips it")
-        else:
+        elif taken:
             progress.skipped_in_a_row, progress.train_loss = 0, row["loss"]
             progress.first_loss = row["loss"] if progress.first_loss is None else progress.first_loss
         if advice := trainer.rule.advice():
             listener.warn(advice)
         if step == steps or (output.eval_every and step % output.eval_every == 0):
-            if (measured := _validate(trainer, checkpointer, last=step == steps)) is not None:
-                row["val_loss"] = measured
-            val_loss = measured if step == steps else None
+            if measured := _validate(trainer, checkpointer, last=step == steps):
+                row |= {"val_loss": measured[0]} | {
+                    f"val_loss/{name}": loss for name, loss in measured[1].items()
+                }
+            validated = measured if step == steps else None
         checkpointer.log(row)
         listener.stepped(row)
 
@@ -80,14 +84,18 @@ def _train(
         if all(ready):
             checkpointer.advance()
         due = any(overdues) or checkpointer.owed or (output.save_every and step % output.save_every == 0)
-        if due and not result.skipped and step < last and not stopped_by:  # the last save needs no copy
+        kept_for_good = output.keep_every and step % output.keep_every == 0
+        if (
+            (kept_for_good or (due and not result.skipped)) and step < last and not stopped_by
+        ):  # the last save needs no copy
             checkpointer.save(background=True)
             last_saved = time.monotonic()
     checkpointer.save(background=False)
 
     # A signal leaves no time to validate.
-    if val_loss is None and not stopped_by and len(trainer.validation):
-        val_loss = trainer.evaluate()
+    if validated is None and not stopped_by and trainer.validation:
+        validated = trainer.evaluate()
+    val_loss, val_losses = validated or (None, {})
     core, embedding = assemble.parameter_counts(assemble.skeleton(spec))
     summary = {
         "step": trainer.steps_done,
@@ -96,6 +104,7 @@ def _train(
         "first_loss": progress.first_loss,
         "train_loss": progress.train_loss,
         "val_loss": val_loss,
+        **({"val_losses": val_losses} if val_losses else {}),
         "best_val_loss": progress.best_val_loss,
         "best_step": progress.best_step,
         "parameters": core + embedding,
@@ -119,7 +128,9 @@ def _train(
     return summary | ({} if checkpointer.out == spec.out else {"moved_to": str(checkpointer.out)})
 
 
-def _validate(trainer: Trainer, checkpointer: Checkpointer, last: bool) -> float | None:
+def _validate(
+    trainer: Trainer, checkpointer: Checkpointer, last: bool
+) -> tuple[float, dict[str, float]] | None:
     """Measure the validation loss, and keep the model if it is the best so far."""
     if not len(trainer.validation):
         if last:
@@ -127,10 +138,10 @@ def _validate(trainer: Trainer, checkpointer: Checkpointer, last: bool) -> float
         return None
     checkpointer.follow_folder()  # the best model may have been lost with it
     batches, best = trainer.config.output.eval_batches, checkpointer.progress.best_val_loss
-    loss = trainer.evaluate(0 if last else batches)
+    loss, by_source = trainer.evaluate(0 if last else batches)
     if math.isfinite(loss):
         # The last figure covers more text than the earlier ones, so compare like with like too.
         again = last and best is not None and batches > 0
-        if best is None or loss < best or (again and trainer.evaluate(batches) < best):
+        if best is None or loss < best or (again and trainer.evaluate(batches)[0] < best):
             checkpointer.save_best(loss)
-    return loss
+    return loss, by_source

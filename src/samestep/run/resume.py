@@ -16,7 +16,7 @@ from samestep.checkpoint.manifest import (
 )
 from samestep.config.file import read_config
 from samestep.config.flags import Settings, TrainConfig
-from samestep.config.record import Record, record_change
+from samestep.config.record import record_change
 from samestep.data.decode import read_text
 from samestep.data.tokenizer import Tokenizer
 from samestep.errors import NewerFormat, UsageError
@@ -110,4 +110,9 @@ def with_record(config: TrainConfig, manifest: Manifest) -> TrainConfig:
         {} if config.kernels.portable else {"threads": config.kernels.threads}
     )
     earlier = record_change(recipe.get("earlier", ()), before, after, manifest["step"])
-    return replace(config, record=Record(earlier, recipe.get("init") if config.model.init else None))
+    return replace(
+        config,
+        record=replace(
+            config.record, earlier=earlier, init_sha256=recipe.get("init") if config.model.init else None
+        ),
+    )

@@ -26,7 +26,7 @@ from samestep.models.transformer import Transformer
 from samestep.ops.choose import choose_ops, usable_ops
 from samestep.run.assemble import lay_out
 from samestep.run.score_config import ScoreConfig
-from samestep.run.score_text import Span, choose_text, run_settings, target_bytes
+from samestep.run.score_text import Text, choose_text, run_settings, target_bytes
 
 FORMAT = 1
 # Starting a rank on another GPU takes seconds, which only this many passes pay for.
@@ -36,7 +36,7 @@ PASSES_A_RANK = {"cpu": 2, "cuda": 200}
 @dataclass(frozen=True)
 class Task:
     saved: SavedModel
-    span: Span
+    text: Text
     seq: int
     rows: int  # in one pass
     bf16: bool
@@ -52,16 +52,16 @@ def score(
         raise UsageError(
             f"--seq {seq} is more than the {saved.config.seq} positions that this model has learnt"
         )
-    span = choose_text(saved, paths, config, seq, notify)
+    text = choose_text(saved, paths, config, seq, notify)
     bf16 = config.bf16
     if bf16 is None:
         bf16 = bool(saved.recipe.get("bf16")) and hardware.has_bf16(device)
     elif bf16 and not isinstance(saved.config, TransformerConfig):
         raise UsageError("the equilibrium transformer is computed in fp32 only; leave --bf16 out")
     rows = rows_in_a_pass(saved.recipe.get("micro_batch", 0) * saved.config.seq, seq)
-    task = Task(saved, span, seq, rows, bf16, device, run_settings(saved).get("threads", 1))
+    task = Task(saved, text, seq, rows, bf16, device, run_settings(saved).get("threads", 1))
 
-    targets, available = len(span.tokens) - 1, hardware.workers(device, task.threads)
+    targets, available = text.targets, hardware.workers(device, task.threads)
     if device == "cuda" and (config.ranks or 1) > available:
         raise UsageError(f"--ranks {config.ranks} needs as many GPUs, and {available} are visible; lower it")
     job = current_job()
@@ -79,12 +79,12 @@ def score(
     if not math.isfinite(loss):
         raise RunError("the loss is not finite, so the model's run has diverged; try an earlier checkpoint")
 
-    size = target_bytes(span.tokens, span.corpus.tokenizer)
+    size = sum(target_bytes(part, text.tokenizer) for part in text.parts)
     return {
         "format": FORMAT,
         "model": saved.name,
         "step": saved.step,
-        "split": "validation" if span.held_out else "all",
+        "split": "validation" if text.held_out else "all",
         "loss": loss,
         "perplexity": math.exp(loss) if loss < math.log(sys.float_info.max) else None,
         "bits_per_byte": loss * targets / size / math.log(2) if size > 0 else None,
@@ -117,10 +117,13 @@ def _mean_loss(task: Task, rule: Objective | None) -> float:
     hardware.keep_freed_memory()
     with connect(task.device, threads=task.threads) as mesh:
         rule = rule or _load(task, mesh.device)
-        tokens = task.span.tokens
-        targets = len(tokens) - 1
-        tail = targets % task.seq
-        parts = [(Windows(tokens, task.seq), targets - tail), (Windows(tokens[-tail - 1 :], tail), tail)]
+        parts, targets = [], task.text.targets
+        for tokens in task.text.parts:
+            tail = (len(tokens) - 1) % task.seq
+            parts += [
+                (Windows(tokens, task.seq), len(tokens) - 1 - tail),
+                (Windows(tokens[-tail - 1 :], tail), tail),
+            ]
         # As shares of the whole, so that with no tail the mean keeps its bits.
         return sum(
             validation_loss(rule, windows, mesh, task.rows) * (count / targets)

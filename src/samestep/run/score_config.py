@@ -14,6 +14,8 @@ class ScoreConfig:
     """CORPUS is the run's own: measure only its validation split."""
     encoding: str | None = None
     """The text files' encoding. Default: UTF-8, or what a byte-order mark says."""
+    token_bytes: Literal[2, 4] | None = None
+    """The width of an id in .bin files with no header."""
     text_field: str | None = None
     """The field of JSON Lines and Parquet records that holds the text. Default: text."""
     seq: int | None = None

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from samestep.config.file import read_config
-from samestep.config.flags import Settings
+from samestep.config.flags import Settings, names_in
 from samestep.data.config import DataConfig
-from samestep.data.corpus import Corpus, prepare
+from samestep.data.corpus import prepare
 from samestep.data.tokenizer import ByteTokenizer, Tokenizer
+from samestep.data.tokens import Tokens
 from samestep.errors import UsageError
 from samestep.models.locate import tokenizer_of
 from samestep.models.saved import SavedModel
@@ -21,17 +20,14 @@ OVERLAP = 8  # tokens, enough for a character's bytes
 
 
 @dataclass(frozen=True)
-class Span:
-    """Part of a corpus. Unlike an array, it reaches another process without being copied."""
-
-    corpus: Corpus
-    start: int
-    stop: int
+class Text:
+    parts: list[Tokens]  # each measured apart; unlike arrays, they reach another process without being copied
+    tokenizer: Tokenizer
     held_out: bool
 
     @property
-    def tokens(self) -> np.ndarray:
-        return self.corpus.tokens[self.start : self.stop]
+    def targets(self) -> int:
+        return sum(len(part) - 1 for part in self.parts)
 
 
 def run_settings(saved: SavedModel) -> Settings:
@@ -43,7 +39,7 @@ def run_settings(saved: SavedModel) -> Settings:
 
 def choose_text(
     saved: SavedModel, paths: tuple[str, ...], config: ScoreConfig, seq: int, notify: Callable[[str], None]
-) -> Span:
+) -> Text:
     """All of `paths`; or the whole windows of the run's validation split, as training measures it."""
     held_out = config.held_out or not paths
     val_tokens = saved.recipe.get("val_tokens")
@@ -57,13 +53,21 @@ def choose_text(
             f"{saved.name} does not say where its corpus is. Name a corpus, and add --held-out if it is the "
             "run's own and you want its validation split"
         )
-    data = DataConfig(
-        corpus=paths or stored.get("corpus", ()),
-        encoding=config.encoding or stored.get("encoding"),
-        text_field=config.text_field or stored.get("text_field", DataConfig.text_field),
+    flags = (
+        {"reading": 1} if held_out and "weights" not in saved.recipe else {}
+    )  # a model of the first release
+    given = {
+        "corpus": paths,
+        "encoding": config.encoding,
+        "text_field": config.text_field,
+        "token_bytes": config.token_bytes,
+    }
+    settings: Settings = (
+        flags | stored | {name: value for name, value in given.items() if value not in (None, ())}
     )
+    data = DataConfig(**{name: settings[name] for name in names_in("data") if name in settings})
     try:
-        corpus = prepare(data, notify, tokenizer_of(saved))
+        corpus = prepare(data, notify, tokenizer_of(saved), measuring=not held_out)
     except UsageError as error:
         if paths:
             raise
@@ -76,18 +80,18 @@ def choose_text(
             raise UsageError("the corpus has one token, which leaves none to predict; add text")
         if trained_on:
             notify("the model was trained on this corpus; --held-out measures only its validation split")
-        return Span(corpus, 0, total, held_out)
+        return Text([corpus.tokens], corpus.tokenizer, held_out)
     if not trained_on:
         raise UsageError(
             f"{', '.join(data.corpus) or 'the built-in text'} is not the text that the run was trained on. Name "
             "that text with --held-out, or name any corpus without it to measure all of that"
         )
-    assert val_tokens
-    targets = (val_tokens - 1) // seq * seq or val_tokens - 1
-    return Span(corpus, total - val_tokens, total - val_tokens + targets + 1, held_out)
+    parts = [passage.tokens for passage in corpus.split(saved.recipe["seq"], val_tokens)[1]]
+    whole = [Tokens([part], 0, ((len(part) - 1) // seq * seq or len(part) - 1) + 1) for part in parts]
+    return Text(whole, corpus.tokenizer, held_out)
 
 
-def target_bytes(tokens: np.ndarray, tokenizer: Tokenizer) -> int:
+def target_bytes(tokens: Tokens, tokenizer: Tokenizer) -> int:
     """UTF-8 bytes in the text of all tokens but the first. The end-of-text token has none."""
     if isinstance(tokenizer, ByteTokenizer):
         return len(tokens) - 1

@@ -5,13 +5,17 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 
+from samestep.checkpoint.manifest import Manifest
 from samestep.checkpoint.model_file import model_path
 from samestep.config.flags import Settings, TrainConfig
+from samestep.config.length import LENGTHS
 from samestep.config.overlay import overlay
 from samestep.config.recipe import check_continuation, recipe_of
 from samestep.config.resolve import count_ranks, refuse_unused, resolve
-from samestep.data.batches import Windows, held_out
 from samestep.data.corpus import Corpus, prepare
+from samestep.data.decode import read_text
+from samestep.data.mixture import Mixture
+from samestep.data.tokenizer import Tokenizer
 from samestep.eqprop import config as eqprop
 from samestep.errors import UsageError, flag
 from samestep.mesh import hardware
@@ -19,7 +23,8 @@ from samestep.models.compiling import require_compiler
 from samestep.models.config import TransformerConfig
 from samestep.models.saved import AnyConfig, SavedModel
 from samestep.optim.schedule import learning_rate
-from samestep.run import resume, run_folder
+from samestep.run import branch, resume, run_folder
+from samestep.run.data import RunData, arrange, steps_for
 from samestep.run.pretrained import (
     open_pretrained,
     pretrained_settings,
@@ -41,12 +46,14 @@ class Request:
     out: Path | None = None  # None for a run that is kept nowhere
     resume: bool = False
     stop_after: int | None = None
+    parent: Path | None = None  # the checkpoint that --from names
 
 
 @dataclass(frozen=True)
 class RunSpec:
     config: TrainConfig  # resolved
     corpus: Corpus
+    data: RunData
     model: AnyConfig
     device: str
     ranks: int
@@ -55,10 +62,13 @@ class RunSpec:
     stop_after: int | None = None
     pretrained: SavedModel | None = None
     slices_from_tp: bool = False
+    parent: Manifest | None = None  # where a branch starts until it has a checkpoint of its own
 
     @property
     def recipe(self) -> Settings:
         fingerprints = {"corpus": self.corpus.fingerprint, "tokenizer": self.corpus.tokenizer.fingerprint}
+        if earlier := self.data.fingerprints[:-1]:
+            fingerprints["earlier_corpus"] = " ".join(earlier)
         return fingerprints | recipe_of(self.config)
 
     @property
@@ -89,11 +99,11 @@ class RunSpec:
         config = self.config.at(step)
         return learning_rate(config.update, step, config.step.steps, config.kernels.portable)
 
-    def split(self) -> tuple[Windows, Windows]:
-        """Training and validation windows."""
-        tokens, seq = self.corpus.tokens, self.config.model.seq
-        edge = len(tokens) - (self.config.data.val_tokens or 0)
-        return Windows(tokens[:edge], seq), Windows(tokens[edge:], seq)
+    def leaves_out(self, step: int) -> bool:
+        return step in self.config.at(step).step.skip_steps
+
+    def dataset(self) -> Mixture:
+        return Mixture(self.data.phases, self.config.step.sequences, self.config.step.seed)
 
 
 def _absolute(settings: Settings) -> Settings:
@@ -104,8 +114,10 @@ def _absolute(settings: Settings) -> Settings:
     paths = {name: path for name, path in paths.items() if path not in ("byte", "char")}
     if settings.get("ckpt"):
         paths["ckpt"] = settings["ckpt"]
-    corpus = {"corpus": tuple(map(os.path.abspath, settings["corpus"]))} if "corpus" in settings else {}
-    return settings | {name: os.path.abspath(path) for name, path in paths.items()} | corpus
+    lists = {
+        name: tuple(map(os.path.abspath, settings[name])) for name in ("corpus", "val") if name in settings
+    }
+    return settings | {name: os.path.abspath(path) for name, path in paths.items()} | lists
 
 
 def _model_config(config: TrainConfig) -> AnyConfig:
@@ -125,6 +137,10 @@ def resolve_run(
     out, given = request.out, _absolute(overlay(request.base, request.flags))
     run_folder.check_corpus(given.get("corpus", ()))
     earlier = _stored_run(request, given, warn)
+    parent = None
+    if request.parent and not earlier.manifest:
+        earlier = branch.open_parent(request.parent, given)
+        parent = earlier.manifest
     stored, manifest = earlier.settings, earlier.manifest
     if manifest:
         given = resume.with_same_init(earlier, given, warn)
@@ -152,18 +168,37 @@ def resolve_run(
 
     tokenizer = None
     if manifest and ("tokenizer" not in given or "init" in stored):
-        tokenizer = earlier.tokenizer()
+        tokenizer = (
+            Tokenizer.from_json(read_text(parent.path / run_folder.TOKENIZER))
+            if parent
+            else earlier.tokenizer()
+        )
     elif pretrained:
         tokenizer = pretrained_tokenizer(pretrained, given.get("tokenizer"), config.data)
+    if tokenizer is None and config.at(1).data != config.data:  # char and bpe:N come from the first corpus
+        tokenizer = prepare(config.at(1).data).tokenizer
     corpus = prepare(config.data, notify, tokenizer)
-    config = _fit_to_corpus(config, corpus)
-    if manifest:
-        config = resume.with_record(config, manifest)
-    elif pretrained:
+    if parent and "val_tokens" not in given:
+        settings |= {"val_tokens": branch.val_tokens_for(config, corpus, parent)}
+
+    def completed(settings: Settings) -> TrainConfig:
+        config = _fit_to_corpus(resolve(TrainConfig.of(settings), lambda text: None), corpus)
+        if parent:
+            return branch.with_changes(config, corpus, parent)
+        return resume.with_record(config, manifest) if manifest else config
+
+    # The length may depend on the data, and the warm-up on the length.
+    config = completed(settings)
+    data = arrange(config, corpus, lambda earlier: prepare(earlier, tokenizer=corpus.tokenizer))
+    config = completed(settings | dict.fromkeys(LENGTHS) | {"steps": steps_for(config, data)})
+    if (last := max(config.step.skip_steps, default=0)) > config.step.steps and "skip_steps" in request.flags:
+        raise UsageError(f"--skip-steps {last} is past the run's {config.step.steps} steps")
+    if pretrained:
         config = with_fingerprint(config, pretrained, corpus.fingerprint, warn)
     spec = RunSpec(
         config,
         corpus,
+        data,
         _model_config(config),
         device,
         ranks,
@@ -172,9 +207,12 @@ def resolve_run(
         request.stop_after,
         pretrained,
         slices_from_tp="slices" not in settings and config.layout.tp > 1,
+        parent=parent,
     )
 
-    if manifest:
+    if parent:
+        branch.check(config, spec.recipe, data, parent)
+    elif manifest:
         check_continuation(manifest["recipe"], spec.recipe, out)
     elif stored:
         check_continuation(recipe_of(resolve(TrainConfig.of(stored), lambda text: None)), spec.recipe, out)
@@ -191,7 +229,7 @@ def _stored_run(request: Request, given: Settings, warn: Notify) -> resume.Store
     stored = resume.read_stored(request.out, warn) if request.resume else resume.StoredRun()
     if not stored.settings:
         run_folder.refuse_if_taken(request.out)
-        if request.resume and "corpus" not in given:
+        if request.resume and "corpus" not in given and not request.parent:
             warn(f"{request.out} holds no run to resume, so a new one starts there, on the built-in text")
     return stored
 
@@ -200,7 +238,7 @@ def _mention_dropped(request: Request, config: TrainConfig, warn: Notify) -> Non
     """A flag also displaces the keys of a config file that were worked out for its old value."""
     kept, now = overlay(request.base, request.flags), config.settings()
     for name, value in request.base.items():
-        if name not in kept and now.get(name, value) != value:
+        if name not in (*kept, *LENGTHS) and now.get(name, value) != value:
             warn(
                 f"the flags displace the config's {name} = {value}, which becomes {now[name]}; "
                 f"add {flag(name)} {value} to keep it"
@@ -218,7 +256,8 @@ def _fit_to_corpus(config: TrainConfig, corpus: Corpus) -> TrainConfig:
         raise UsageError(
             f"--slices {config.step.slices} is more than the {vocab_size} tokens of the vocabulary"
         )
-    val_tokens = held_out(len(corpus.tokens), config.model.seq, config.data.val_tokens)
+    val_tokens = config.data.val_tokens
+    val_tokens = corpus.default_val_tokens(config.model.seq) if val_tokens is None else val_tokens
     return replace(
         config,
         model=replace(config.model, vocab_size=vocab_size),

@@ -1,11 +1,13 @@
 """The engine, assembled for one run of the command."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 
 from samestep.checkpoint import store
 from samestep.checkpoint.manifest import Manifest
-from samestep.data.batches import BatchSource
-from samestep.engine.engine import Engine
+from samestep.engine.engine import Engine, StepResult
 from samestep.mesh.mesh import Mesh
 from samestep.run import assemble
 from samestep.run.spec import RunSpec
@@ -25,11 +27,11 @@ class Trainer(Engine):
         self.model = assemble.skeleton(spec, ops)
         small = spec.micro_batch * self.config.model.seq <= STREAM_TOKENS
         small &= sum(parameter.numel() for parameter in self.model.parameters()) <= STREAM_WEIGHTS
-        training, self.validation = spec.split()
+        self.validation = spec.data.validation
         super().__init__(
             assemble.lay_out(self.model, mesh, step.slices or 1, dtype, layout.zero),
             assemble.make_rule(spec, self.model),
-            BatchSource(training, step.sequences, step.seed),
+            spec.dataset(),
             ops=ops,
             optimizer=self.config.update,
             schedule=spec.learning_rate,
@@ -57,6 +59,23 @@ class Trainer(Engine):
         last = step in (self.config.step.steps, self.spec.stop_after)
         return not last and not any(every and step % every == 0 for every in cadences)
 
-    def evaluate(self, batches: int = 0) -> float:
-        """Validation loss over some batches, or over the whole split."""
-        return self.mean_loss(self.validation, batches * self.source.batch)
+    def step(self, flags: Sequence[float] = ()) -> StepResult:
+        """A step of --skip-steps reads nothing and changes nothing, so it has no loss and exchanges no flags."""
+        if not self.spec.leaves_out(step := self.steps_done + 1):
+            return super().step(flags)
+        self.steps_done = step
+        row = {
+            "step": step,
+            "loss": math.nan,
+            "lr": self.learning_rate(step),
+            "grad_norm": math.nan,
+            "skipped": True,
+        }
+        return StepResult(row, False, [[0.0] * len(flags)], checksum=0)
+
+    def evaluate(self, batches: int = 0) -> tuple[float, dict[str, float]]:
+        """The validation loss over some batches or over all rows, and each source's if there are several."""
+        each, total = -(-batches * self.source.batch // len(self.validation)), sum(map(len, self.validation))
+        losses = {rows.name: self.mean_loss(rows, each) for rows in self.validation}
+        mean = sum(losses[rows.name] * (len(rows) / total) for rows in self.validation)
+        return mean, losses if len(losses) > 1 else {}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from samestep.data.batches import BatchSource
+from samestep.data.mixture import Mixture
 from samestep.engine.objective import MicroBatch
 from samestep.engine.reducer import Reduced
 from samestep.mesh.mesh import Mesh
@@ -21,7 +21,7 @@ class Faulty(Trainer):
         self._fault = fault if mesh.dp.size > 1 else None
         if self._fault == "sampler-seed":
             seed = self.config.step.seed + mesh.dp.index
-            self.source = BatchSource(spec.split()[0], self.source.batch, seed)
+            self.source = Mixture(spec.data.phases, self.source.batch, seed)
 
     def continues_after(self, step: int) -> bool:
         return False  # what a step read is recorded with that step

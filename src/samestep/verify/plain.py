@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from samestep.data.batches import BatchSource
 from samestep.engine.objective import MicroBatch
 from samestep.mesh import hardware
 from samestep.mesh.mesh import Mesh
@@ -68,7 +67,7 @@ class PlainLoop:
         self._module: Any = objective
         if mesh.size > 1:
             self._module = DistributedDataParallel(objective, process_group=mesh.world.group)
-        self._source = BatchSource(spec.split()[0], spec.config.step.sequences, spec.config.step.seed)
+        self._source = spec.dataset()
 
     def batches(self, step: int) -> list[MicroBatch]:
         tokens = torch.from_numpy(self._source.rows(step, 0, self._source.batch)).to(self.mesh.device)

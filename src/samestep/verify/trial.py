@@ -37,7 +37,10 @@ def run_rank(spec: RunSpec, steps: int, fault: Fault | None, followed: bool) -> 
         trainer.initialise()
         records = []
         for step in range(steps + 1):
-            record = trainer.record(trainer.step().row if step else {})
+            row = trainer.step().row if step else {}
+            if spec.leaves_out(step):
+                continue
+            record = trainer.record(row)
             if mesh.rank == 0:
                 records.append(record)
         digest = weights_sha256(trainer.full_weights())

@@ -1,0 +1,64 @@
+"""`samestep inspect`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+
+from samestep.cli import console
+from samestep.cli.parse import parse
+from samestep.cli.verdict import say_json
+
+TENSORS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Options:
+    """Take one step of a run again, and show its rows and its largest gradients. The run is not changed."""
+
+    run: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")]
+    """A run folder."""
+    step: int
+    """The step, as numbered in metrics.jsonl."""
+    json: bool = False
+    """Print the result as JSON, with the rows in their order and every tensor."""
+    ranks: int | None = None
+    """Processes to replay on. Default: as for training."""
+    corpus: tuple[str, ...] = ()
+    """Where the run's corpus is, if it has moved."""
+
+
+def main(argv: Sequence[str]) -> int:
+    options = parse(Options, argv, "inspect")
+    from samestep.mesh.rendezvous import current_job
+    from samestep.run.inspect import inspect
+
+    job = current_job()
+    flags = {
+        name: getattr(options, name)
+        for name in ("ranks", "corpus")
+        if getattr(options, name) not in (None, ())
+    }
+    if job and job.rank:
+        inspect(options.run, options.step, flags, lambda text: None, lambda text: None)
+    else:
+        found = inspect(options.run, options.step, flags, console.note, console.warn)
+        (say_json if options.json else _show)(found)
+    return 0
+
+
+def _show(found: dict[str, Any]) -> None:
+    console.say(
+        f"step {found['step']}  loss {found['loss']:.4f}  grad_norm {found['grad_norm']:.4g}  lr {found['lr']:.3g}"
+        + "  (had it not been left out by --skip-steps)" * found["left_out"]
+    )
+    console.say("\nrows, by loss")
+    for row in sorted(found["rows"], key=lambda row: -math.inf if math.isnan(row["loss"]) else -row["loss"]):
+        console.say(f"{row['loss']:9.4f}  row {row['row']} of {row['source']}")
+        console.say(f"{'':11}{row['text']!r}")  # quoted, so that no line of it passes for one of ours
+    console.say("\nlargest gradients, before clipping")
+    for tensor in found["gradients"][:TENSORS_SHOWN]:
+        console.say(f"{tensor['norm']:9.4g}  {tensor['name']}")

@@ -1,0 +1,118 @@
+"""`samestep inspect`: one step taken again, with its rows' text and losses and its tensors' gradients."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from samestep.checkpoint.manifest import Damaged, Manifest, read_manifest
+from samestep.config.flags import Settings
+from samestep.data.mixture import Rows
+from samestep.engine.engine import Engine
+from samestep.engine.reducer import Reduced
+from samestep.errors import UsageError
+from samestep.mesh.launch import launch
+from samestep.mesh.rendezvous import current_job
+from samestep.report.metrics import read_metrics
+from samestep.run import replay
+from samestep.run.job import connect_for
+from samestep.run.spec import Notify, RunSpec
+from samestep.run.trainer import Trainer
+
+FORMAT = 1
+
+
+def inspect(run: Path, step: int, flags: Settings, notify: Notify, warn: Notify) -> dict[str, Any]:
+    """`flags` give the layout, and files that have moved. Nothing in the run's folder is written."""
+    stored, log = replay.stored_run(run, warn), {row["step"]: row for row in read_metrics(run, warn)}
+    if not 1 <= step <= max(log, default=0):
+        raise UsageError(f"{run} has taken steps 1 to {max(log, default=0)}, so --step cannot be {step}")
+    start = _nearest(run, step, warn)
+    spec = replay.replay_spec(run, stored, flags, start is None, notify)
+    for name in ("corpus", "earlier_corpus"):
+        if stored.manifest and stored.manifest["recipe"].get(name) != spec.recipe.get(name):
+            raise UsageError(
+                f"the corpus has changed since {run} read it; restore it, or name it with --corpus"
+            )
+    first = start["step"] + 1 if start else 1
+    notify(f"replaying steps {first} to {step} from {start.path if start else 'the first weights'}")
+    alone = spec.ranks == 1 or current_job()
+    found = _replay(spec, start, step) if alone else launch(_replay, spec.ranks, spec, start, step)[0]
+
+    logged = log.get(step, {}).get("loss")
+    if logged is not None and logged != found["loss"]:
+        warn(f"the run logged a loss of {logged}; this platform is not the run's, so the replay differs")
+    return {"format": FORMAT, **found, "logged_loss": logged, "left_out": spec.leaves_out(step)}
+
+
+def _nearest(run: Path, step: int, warn: Notify) -> Manifest | None:
+    """The last intact checkpoint before the step."""
+    for saved, path in reversed(replay.checkpoints(run).items()):
+        try:
+            if saved < step:
+                (manifest := read_manifest(path)).check_files()
+                return manifest
+        except Damaged as error:
+            warn(f"checkpoint {path} is damaged ({error})")
+    return None
+
+
+@dataclass
+class _OneRow:
+    source: Rows
+    index: int
+    seq: int
+
+    def __len__(self) -> int:
+        return 1
+
+    def rows(self, windows: np.ndarray) -> np.ndarray:
+        return self.source.rows(np.array([self.index]))
+
+
+class _Inspected(Trainer):
+    norms: dict[str, float] | None = None  # set it to {} to have those of the next gradient
+
+    def gradient(self, step: int, flags: Sequence[float] = ()) -> Reduced:
+        reduced = super().gradient(step, flags)
+        if self.norms is not None:
+            squares: dict[str, float] = {}
+            mine = [
+                (part.shard.name, part.values(reduced.gradient).double().square().sum().item())
+                for part in self.partition.counted(self.mesh.rank)
+            ]
+            for theirs in self.mesh.world.gather_json(mine):
+                for name, square in theirs:
+                    squares[name] = squares.get(name, 0.0) + square
+            targets = float(reduced.totals[self.rule.sums.index("targets")]) or 1
+            self.norms = {name: math.sqrt(square) / targets for name, square in squares.items()}
+        return reduced
+
+
+def _replay(spec: RunSpec, start: Manifest | None, step: int) -> dict[str, Any]:
+    with connect_for(spec) as mesh:
+        trainer = _Inspected(spec, mesh)
+        trainer.restore(start) if start else trainer.initialise()
+        while trainer.steps_done < step - 1:
+            torch.set_num_threads(spec.config.at(trainer.steps_done + 1).kernels.threads)
+            trainer.step()
+        torch.set_num_threads(spec.config.at(step).kernels.threads)
+        rows, dataset = [], spec.dataset()
+        for number, (source, index) in enumerate(dataset.picks(step, 0, dataset.batch)):
+            ids = source.rows(np.array([index]))[0]
+            ids = ids[
+                : np.flatnonzero(ids >= 0)[-1] + 1
+            ]  # ~id is no target, and only padding follows the last
+            text = spec.corpus.tokenizer.decode(np.where(ids < 0, ~ids, ids).tolist())
+            loss = trainer.mean_loss(_OneRow(source, index, source.seq))
+            rows.append({"row": number, "source": source.origin(index), "loss": loss, "text": text})
+        trainer.norms = {}
+        row = Engine.step(trainer).row  # the engine's own, which also takes a step that the run left out
+    # What is not finite is what the user is looking for, so it goes first.
+    largest = sorted(trainer.norms.items(), key=lambda item: -math.inf if math.isnan(item[1]) else -item[1])
+    figures = {name: row[name] for name in ("step", "loss", "lr", "grad_norm")}
+    return figures | {"rows": rows, "gradients": [{"name": name, "norm": norm} for name, norm in largest]}
