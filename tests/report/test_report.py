@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 from html.parser import HTMLParser
@@ -5,8 +6,8 @@ from html.parser import HTMLParser
 import pytest
 from helpers import TINY, command, train
 
-from samestep.report import page, picture
-from samestep.report.charts import MOST_POINTS, Run, charts
+from samestep.report import charts, page
+from samestep.report.experiment import Run, lines
 
 ODD_NAME = "_<script>alert(1)<b>&\"'$\\frac{$ 日本"
 
@@ -62,7 +63,7 @@ def test_names_are_only_text(run, tmp_path):
     odd = shutil.copytree(run.folder, tmp_path / ODD_NAME)
     changes = {"weights_sha256": ODD_NAME, "recipe": {ODD_NAME: ODD_NAME, "corpus": ODD_NAME}, "steps": 9}
     (odd / "summary.json").write_text(json.dumps(run.summary | changes | {"stopped_by": ODD_NAME}))
-    parsed = Page(report(tmp_path, [ODD_NAME], run.folder, "--png curves.png"))
+    parsed = Page(report(tmp_path, [ODD_NAME], run.folder, "--png curves.png --x time"))
     assert ODD_NAME in parsed.texts and not {"script", "b"} & set(parsed.tags)
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
@@ -70,10 +71,10 @@ def test_names_are_only_text(run, tmp_path):
 def test_a_long_run_makes_a_small_page_that_keeps_its_spikes():
     rows = [{"step": step, "loss": 1e4 if step == 31_337 else 2.0} for step in range(1, 100_001)]
     runs = [Run("long", rows, {}, {})]
-    (chart,) = charts(runs)
-    assert chart.log and len(chart.curves[0].steps) == MOST_POINTS and chart.curves[0].high.max() == 1e4
-    assert len(page.render(runs)) < 60_000
-    assert picture.render(runs, "png").startswith(b"\x89PNG")
+    places, _, _, high = charts.curve(lines(runs)[0], "loss", "step", 400)
+    assert len(places) == charts.MOST_POINTS and high.max() == 1e4
+    html = page.render(runs)
+    assert len(html) < 60_000 and "Training loss (log scale)" in html
 
 
 @pytest.mark.parametrize(
@@ -97,3 +98,38 @@ def test_only_a_report_is_replaced(run, tmp_path):
         result = command("report", *args, cwd=tmp_path)
         assert result.status == 2 and cause in result.err
     assert (tmp_path / "mine.html").read_text() == "mine"
+
+
+def made_up(name, losses, branched_at=0, **flags):
+    rows = [{"step": step, "loss": loss, "tokens_per_second": 64} for step, loss in enumerate(losses, 1)]
+    return Run(
+        name, rows, {}, {"batch": 4, "seq": 8, "seed": 0, "max_lr": 0.1, "min_lr": 0.01} | flags, branched_at
+    )
+
+
+def test_seeds_share_a_line_and_a_branch_leaves_its_parent():
+    runs = [
+        made_up("a", [4, 3, 2]),
+        made_up("fast", [4, 1, 1], max_lr=1, min_lr=0.1),
+        made_up("b", [6, 4], seed=1),
+        made_up("branch", [4, 1, 9, 9], 2, max_lr=2, min_lr=0.2),
+    ]
+    seeds, fast, branch = lines(runs)
+    labels = ["2 seeds: --max-lr 0.1", "fast: --max-lr 1", "branch, from step 2 of fast: --max-lr 2"]
+    assert [line.label for line in (seeds, fast, branch)] == labels
+    assert set(labels) <= set(Page(page.render(runs)).texts)
+    assert charts.curve(seeds, "loss", "tokens", 1).tolist() == [[32, 64], [5, 3.5], [4, 3], [6, 4]]
+    assert charts.curve(branch, "loss", "time", 1)[:2].tolist() == [[1, 1.5, 2], [1, 9, 9]]
+    assert lines(runs[3:])[0].first_step == 0  # with no parent on the page, it is drawn whole
+
+
+def test_the_csv_has_the_logged_numbers_and_no_formula(run, tmp_path):
+    shutil.copytree(run.folder, tmp_path / '=1+1,"x"')
+    for _ in range(2):
+        report(tmp_path, ['=1+1,"x"'], "--csv all.csv")
+    with (tmp_path / "all.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert {(row["run"], row["label"]) for row in rows} == {('\'=1+1,"x"',) * 2}
+    assert [(int(row["tokens"]), float(row["loss"])) for row in rows] == [
+        (128 * r["step"], r["loss"]) for r in run.rows
+    ]

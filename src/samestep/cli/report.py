@@ -10,11 +10,10 @@ import tyro
 from samestep import files
 from samestep.cli import console
 from samestep.cli.parse import parse
+from samestep.data.formats import is_report
 from samestep.errors import UsageError
-from samestep.report import page, picture
+from samestep.report import charts, experiment, page
 from samestep.run.history import read_run
-
-HEAD_BYTES = 512  # both kinds of file name their maker this early
 
 
 @dataclass(frozen=True)
@@ -27,15 +26,17 @@ class Options:
     """The page. It may replace an earlier report, but no other file."""
     png: Path | None = None
     """Also draw the curves in this file."""
+    csv: Path | None = None
+    """Also write every logged number to this file, a row for each run and step."""
+    x: experiment.Axis = "step"
+    """What the curves are drawn against."""
 
 
 def _check_free(path: Path, flag: str) -> None:
     if path.is_file():
         with path.open("rb") as file:
-            head = file.read(HEAD_BYTES)
-        marks = (f'name="generator" content="{picture.GENERATOR}"', f"Software\0{picture.GENERATOR}")
-        if not head or any(mark.encode() in head for mark in marks):
-            return
+            if not (head := file.read(512)) or is_report(head):
+                return
     if path.exists():
         raise UsageError(f"{path} exists and is not a report; name another file with {flag}")
 
@@ -44,15 +45,20 @@ def main(argv: Sequence[str]) -> int:
     options = parse(Options, argv, "report")
     if not options.runs:
         raise UsageError("name at least one run folder")
-    _check_free(options.out, "--out")
-    if options.png:
-        _check_free(options.png, "--png")
-        if options.png.resolve() == options.out.resolve():
-            raise UsageError(f"--out and --png both name {options.out}; give each its own file")
+    flags: dict[Path, str] = {}
+    for flag, path in (("--out", options.out), ("--png", options.png), ("--csv", options.csv)):
+        if path:
+            _check_free(path, flag)
+            if (first := flags.setdefault(path.resolve(), flag)) != flag:
+                raise UsageError(f"{first} and {flag} both name {path}; give each its own file")
     runs = [read_run(folder, console.printable(str(folder))) for folder in dict.fromkeys(options.runs)]
-    outputs = {options.out: page.render(runs).encode(errors="replace")}
+    outputs = {options.out: page.render(runs, options.x).encode(errors="replace")}
+    if options.png and not any(run.rows for run in runs):
+        raise UsageError("no step has been logged yet, so --png has nothing to draw; try again later")
     if options.png:
-        outputs[options.png] = picture.render(runs, "png")
+        outputs[options.png] = charts.render(runs, "png", options.x)
+    if options.csv:
+        outputs[options.csv] = experiment.table(runs).encode(errors="replace")
     for path, contents in outputs.items():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

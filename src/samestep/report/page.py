@@ -6,8 +6,8 @@ from html import escape
 from typing import Any
 
 from samestep.errors import flag
-from samestep.report import picture
-from samestep.report.charts import MOST_POINTS, Run, is_number
+from samestep.report import charts
+from samestep.report.experiment import Axis, Run, is_number
 from samestep.report.metrics import FINGERPRINTS
 
 HASH_DIGITS = 16
@@ -105,7 +105,7 @@ def _setting(name: str, value: Any) -> str:
     return escape(value if isinstance(value, str) else json.dumps(value))
 
 
-def render(runs: Sequence[Run]) -> str:
+def render(runs: Sequence[Run], axis: Axis = "step") -> str:
     names = [escape(run.name) for run in runs]
     header = (
         "Run",
@@ -121,12 +121,12 @@ def render(runs: Sequence[Run]) -> str:
     parts = [_table(header, ([name, *_figures(run)] for name, run in zip(names, runs, strict=True)))]
     parts.append(_same_weights(runs))
 
-    drawing = picture.render(runs, "svg").decode() if any(run.rows for run in runs) else ""
+    drawing = charts.render(runs, "svg", axis).decode() if any(run.rows for run in runs) else ""
     parts.append("<h2>Curves</h2>" + (drawing[drawing.find("<svg") :] or "<p>No steps yet.</p>"))
-    if any(len(run.rows) > MOST_POINTS for run in runs):
-        parts.append(
-            f"<p>Past {MOST_POINTS} steps, a line is the mean of nearby steps and its band their range.</p>"
-        )
+    parts.append(
+        f"<p>A band is the range, and its line the mean, over the seeds of one recipe and, past {charts.MOST_POINTS} "
+        "steps, over nearby steps.</p>"
+    )
 
     differing, shared = _settings(runs)
     if len(runs) == 1:
@@ -145,7 +145,7 @@ def render(runs: Sequence[Run]) -> str:
 <html lang="en">
 <head>
 <meta charset="utf-8">
-<meta name="generator" content="{picture.GENERATOR}">
+<meta name="generator" content="{charts.GENERATOR}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>samestep: {title}</title>
