@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
+from samestep.engine import noise
 from samestep.errors import UsageError
-from samestep.stepper import checks, noise
+from samestep.stepper import checks
 from samestep.stepper.dropin import LoaderStepper, marks_of
 from samestep.stepper.lightning_log import StepLog
 from samestep.stepper.ranks import join, whole_number

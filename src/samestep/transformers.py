@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from samestep import files
+from samestep.engine import noise
 from samestep.errors import UsageError
 from samestep.mesh.mesh import Mesh
-from samestep.stepper import noise
 from samestep.stepper.dropin import LoaderStepper, from_rank
 from samestep.stepper.feed import fetch
 from samestep.stepper.ranks import join, whole_number

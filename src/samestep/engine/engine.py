@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from samestep.engine import noise
 from samestep.engine.evaluation import Windows, rows_in_a_pass, validation_loss
 from samestep.engine.graphs import Graph, GraphedMicroBatches
 from samestep.engine.module import ShardedModule
@@ -17,7 +20,8 @@ from samestep.engine.weights import full_tensors
 from samestep.engine.zero1 import LocalReducer
 from samestep.engine.zero2 import ShardedReducer
 from samestep.mesh import hardware
-from samestep.mesh.partition import FlatShard
+from samestep.mesh.mesh import Mesh
+from samestep.mesh.partition import FlatShard, Partition
 from samestep.mesh.shard import Shard
 from samestep.ops.reference import Ops
 from samestep.optim.base import HeldWeights
@@ -35,13 +39,88 @@ class StepResult:
     skipped: bool
     flags: list[list[float]]  # what each rank passed to `step`
     checksum: int  # of the new weights
+    targets: float
+    touched: list[bool]  # for each tensor, whether it had a gradient
 
 
-class Engine:
+class GradientEngine:
+    """The first half of a step: runs this rank's micro-batches, and adds all ranks' gradients along the tree.
+
+    It is all that a `Stepper` needs if its user keeps the optimizer. `parameters` are in the order of
+    `partition.computed`. On a GPU, up to `streams` micro-batches run side by side.
+    """
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        partition: Partition,
+        parameters: Sequence[Tensor],
+        objective: Objective,
+        dataset: Dataset,
+        *,
+        micro_batch: int,
+        seed: int,
+        ops: Ops | None = None,
+        each_pass: Callable[..., AbstractContextManager[None]] = nullcontext,
+        streams: int = 1,
+    ) -> None:
+        self.mesh, self.partition, self.rule, self.source = mesh, partition, objective, dataset
+        self.micro_batch_rows, self.seed = micro_batch, seed
+        where = (mesh, partition, parameters, -(-dataset.batch // micro_batch), len(objective.sums))
+        self.reducer: Reducer
+        if partition.zero < 2:
+            self.reducer = LocalReducer(*where, objective.single_backward, ops, streams)
+        else:
+            self.reducer = ShardedReducer(*where, objective.single_backward, ops or Ops(), each_pass)
+        self.started: int | None = None  # the step whose micro-batches were launched ahead of `gradient`
+        self._graphed: GraphedMicroBatches | None = None
+        self._stopwatch: Any = nullcontext()  # around the exchange
+
+    def micro_batch(self, step: int, index: int) -> MicroBatch:
+        """On the host."""
+        start = index * self.micro_batch_rows
+        rows = self.source.rows(step, start, min(start + self.micro_batch_rows, self.source.batch))
+        return (
+            rows
+            if isinstance(rows, MicroBatch)
+            else MicroBatch.of(rows, step=step, index=index, first_row=start)
+        )
+
+    def compute(self, step: int, index: int) -> list[Tensor | float]:
+        """Leave one micro-batch's gradients with the parameters, and return its sums."""
+        if self._graphed and self._graphed.running:
+            batch = self._graphed.take(index)
+        else:
+            batch = self.micro_batch(step, index).to(self.mesh.device)
+            noise.seed(self.mesh.device, self.seed, "noise", step, index)
+        sums = self.rule.gradients(batch)
+        return [sums.get(name, 0.0) for name in self.rule.sums]
+
+    def accumulate(self, step: int) -> None:
+        """Run this rank's micro-batches. `gradient` does so itself, unless this has been called."""
+        if self._graphed and not all(
+            self._graphed.load(self.micro_batch(step, index), seed_of(self.seed, "noise", step, index))
+            for index in self.reducer.mine
+        ):
+            self._graphed = None  # the rows vary in length
+        if self._graphed:
+            self._graphed.run()
+        else:
+            self.reducer.accumulate(lambda index: self.compute(step, index))
+        self.started = step
+
+    def gradient(self, step: int, flags: Sequence[float] = ()) -> Reduced:
+        if self.started != step:
+            self.accumulate(step)
+        self.started = None
+        with self._stopwatch:
+            return self.reducer.reduce(flags)
+
+
+class Engine(GradientEngine):
     """Runs training steps on one rank. Every rank must call each method.
 
-    Fill `sharded`, or load a checkpoint into `state`, before the first step. On a GPU, up to `streams`
-    micro-batches run side by side.
+    Fill `sharded`, or load a checkpoint into `state`, before the first step.
     """
 
     def __init__(
@@ -59,70 +138,36 @@ class Engine:
         streams: int = 1,
         graphs: bool = True,
     ) -> None:
-        self.sharded, self.rule, self.source = sharded, objective, dataset
-        self.mesh, self.weights, self.partition = sharded.mesh, sharded.weights, sharded.weights.partition
-        self.schedule, self.micro_batch_rows, self.seed = schedule, micro_batch, seed
-        self.steps_done = 0
-        self.before_update: Callable[[], None] = lambda: None  # called just before the state changes
-
-        mesh, partition, weights = self.mesh, self.partition, self.weights
+        mesh, weights, partition = sharded.mesh, sharded.weights, sharded.weights.partition
         # A graph holds no collective, so the backward pass must have none in it.
         alone = mesh.tp.size == 1 and partition.zero < 2 and len(weights.buckets) == 1
         capturable = mesh.device.type == "cuda" and objective.capturable and alone
-        where = (mesh, partition, weights.parameters, -(-dataset.batch // micro_batch), len(objective.sums))
-        self.reducer: Reducer
-        if partition.zero < 2:
-            self.reducer = LocalReducer(*where, objective.single_backward, ops, streams if capturable else 1)
-        else:
-            self.reducer = ShardedReducer(*where, objective.single_backward, ops, sharded.one_pass)
+        super().__init__(
+            mesh,
+            partition,
+            weights.parameters,
+            objective,
+            dataset,
+            micro_batch=micro_batch,
+            seed=seed,
+            ops=ops,
+            each_pass=sharded.one_pass,
+            streams=streams if capturable else 1,
+        )
+        self.sharded, self.weights, self.schedule = sharded, weights, schedule
+        self._stopwatch = hardware.Stopwatch(mesh.device.type == "cuda" and mesh.size > 1)
+        self.steps_done = 0
+        self.before_update: Callable[[], None] = lambda: None  # called just before the state changes
         held = HeldWeights(mesh, partition, ops, weights.master, weights.rounded)
         self.update = Update(optimizer, held, is_embedding)
         self.checksum = Checksum(mesh, partition)
 
         graphs = graphs and capturable and len(weights.working) <= GRAPH_WEIGHTS
-        self._graphed: GraphedMicroBatches | None = None
         if graphs and self.reducer.mine:
             self._graphed = GraphedMicroBatches(
                 self.reducer, lambda index: self.compute(self.steps_done + 1, index)
             )
         self._update = Graph(self._apply_update) if graphs and mesh.size == 1 else self._apply_update
-        self.started = 0  # the step, if any, whose micro-batches were launched ahead of it
-        self._stopwatch = hardware.Stopwatch(mesh.device.type == "cuda" and mesh.size > 1)
-
-    def micro_batch(self, step: int, index: int) -> MicroBatch:
-        """On the host."""
-        start = index * self.micro_batch_rows
-        rows = self.source.rows(step, start, min(start + self.micro_batch_rows, self.source.batch))
-        return MicroBatch.of(rows, step=step, index=index, first_row=start)
-
-    def compute(self, step: int, index: int) -> list[Tensor | float]:
-        """Leave one micro-batch's gradients with the parameters, and return its sums."""
-        if self._graphed and self._graphed.running:
-            batch = self._graphed.take(index)
-        else:
-            hardware.generator(self.mesh.device).manual_seed(seed_of(self.seed, "noise", step, index))
-            batch = self.micro_batch(step, index).to(self.mesh.device)
-        sums = self.rule.gradients(batch)
-        return [sums.get(name, 0.0) for name in self.rule.sums]
-
-    def _accumulate(self, step: int) -> None:
-        if self._graphed and not all(
-            self._graphed.load(self.micro_batch(step, index), seed_of(self.seed, "noise", step, index))
-            for index in self.reducer.mine
-        ):
-            self._graphed = None  # the rows vary in length
-        if self._graphed:
-            self._graphed.run()
-        else:
-            self.reducer.accumulate(lambda index: self.compute(step, index))
-        self.started = step
-
-    def gradient(self, step: int, flags: Sequence[float] = ()) -> Reduced:
-        if self.started != step:
-            self._accumulate(step)
-        self.started = 0
-        with self._stopwatch:
-            return self.reducer.reduce(flags)
 
     def learning_rate(self, step: int) -> float:
         return self.schedule(step)
@@ -154,7 +199,7 @@ class Engine:
         touched, everyones_flags = self._reduced.touched, self._reduced.flags
         del self._reduced  # its gradient may be memory that the activations need
         if self._graphed and self.continues_after(step):
-            self._accumulate(step + 1)
+            self.accumulate(step + 1)
 
         norm, *sums, high, low = figures().tolist()
         totals = dict(zip(self.rule.sums, sums, strict=True))
@@ -167,7 +212,12 @@ class Engine:
         row |= self.rule.finish_step(step, totals) | ({"skipped": True} if skipped else {})
         exchange_ms = round(self._stopwatch.read() * 1e3, 3) * (self.mesh.size > 1)
         return StepResult(
-            row | {"exchange_ms": exchange_ms}, skipped, everyones_flags, as_number([high, low])
+            row | {"exchange_ms": exchange_ms},
+            skipped,
+            everyones_flags,
+            as_number([high, low]),
+            totals["targets"],
+            touched,
         )
 
     def mean_loss(self, windows: Windows, limit: int = 0) -> float:

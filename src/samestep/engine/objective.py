@@ -46,8 +46,8 @@ class Dataset(Protocol):
 
     batch: int  # rows in a step
 
-    def rows(self, step: int, start: int, stop: int) -> np.ndarray:
-        """Rows start..stop-1 of a step, as `MicroBatch.of` takes them. Steps count from 1."""
+    def rows(self, step: int, start: int, stop: int) -> np.ndarray | MicroBatch:
+        """Rows start..stop-1 of a step, as `MicroBatch.of` takes them, or made into a micro-batch."""
 
 
 class Objective(ABC):
@@ -67,7 +67,7 @@ class Objective(ABC):
         """Leave the gradient of the loss *summed* over targets in each parameter's empty `.grad`.
 
         Returns this micro-batch's share of each name in `sums`; a name left out counts as zero.
-        Torch's generator has been seeded from (seed, step, micro-batch index).
+        The global generators have been seeded from (seed, step, micro-batch index).
         """
 
     @abstractmethod

@@ -107,7 +107,7 @@ class Weights:
 def full_tensors(
     mesh: Mesh, partition: Partition, held: Sequence[tuple[Shard, Tensor]], names: Sequence[str] | None = None
 ) -> Iterator[tuple[str, Tensor]]:
-    """Collective: whole CPU tensors in name order, one at a time, on rank 0; nothing on other ranks.
+    """Collective: whole fp32 CPU tensors in name order, one at a time, on rank 0; nothing on other ranks.
 
     `held` is this rank's counted shards, flat.
     """
@@ -120,7 +120,7 @@ def full_tensors(
     values = dict(held)
     for name in sorted(sources if names is None else names):
         mine = [values[part.shard] for part in sources[name][mesh.rank]]
-        sent = torch.cat(mine) if mine else torch.empty(0, device=mesh.device)
+        sent = torch.cat(mine).float() if mine else torch.empty(0, device=mesh.device)
         shards = [part.shard for parts in sources[name] for part in parts]
         counts = [sum(part.shard.numel for part in parts) * (mesh.rank == 0) for parts in sources[name]]
         received = sent

@@ -14,20 +14,20 @@ from torch import Tensor, nn
 from samestep import files
 from samestep.checkpoint import store
 from samestep.checkpoint.manifest import MANIFEST, Manifest, complete
+from samestep.engine import noise
 from samestep.errors import RunError, UsageError
 from samestep.mesh import hardware
 from samestep.mesh.axis import Axis
 from samestep.mesh.mesh import Mesh
 from samestep.mesh.shard import Shard
-from samestep.stepper import noise
 from samestep.stepper.folder import FrozenWeights, Lock, lock
 from samestep.stepper.packing import Packer, unpack
-from samestep.stepper.tensors import digest, state_of
+from samestep.stepper.sharding import Sharding
+from samestep.stepper.tensors import bytes_of, digest, first_difference, shapes_of, state_of, type_name
 from samestep.version import __version__
 
-VERSION = (
-    2  # of the manifest's "library". Version 1, which has no number, keeps frozen weights with the rest.
-)
+# Of the manifest's "library". Version 1, which has no number, keeps frozen weights with the rest.
+VERSION = 2
 
 
 def kinds_of(objects: Sequence[Any], model: nn.Module) -> list[str]:
@@ -50,78 +50,83 @@ def kinds_of(objects: Sequence[Any], model: nn.Module) -> list[str]:
     return [type(each).__name__ for each in objects]
 
 
-def _type_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
-def shapes_of(model: nn.Module) -> dict[str, str]:
-    return {name: f"{_type_name(tensor)}{list(tensor.shape)}" for name, tensor in state_of(model).items()}
-
-
 def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class Checkpoints:
-    """Saves and resumes one run. Every rank must call each method."""
+    """Saves and resumes one run. Every rank must call each method.
+
+    With `sharding`, each rank writes its own shards of the parameters and the optimizer. Rank 0 writes the rest.
+    """
 
     def __init__(
-        self, mesh: Mesh, model: nn.Module, recipe: dict[str, Any], data: str, warn: Callable[[str], None]
+        self,
+        mesh: Mesh,
+        model: nn.Module,
+        recipe: dict[str, Any],
+        data: str,
+        warn: Callable[[str], None],
+        sharding: Sharding | None,
     ) -> None:
         self.mesh, self.model, self.recipe, self.data, self.warn = mesh, model, recipe, data, warn
+        self.sharding = sharding
         # These two matter on rank 0 only.
         self._last: dict[Path, tuple[int, str] | None] = {}  # what this run last resumed from or saved
         self._held: dict[Path, tuple[Lock, FrozenWeights]] = {}
 
+    def _shapes(self) -> dict[str, str]:
+        return self.sharding.shapes if self.sharding else shapes_of(self.model)
+
     def save(self, folder: Path, step: int, objects: Sequence[Any], keep: int) -> None:
         world, packer, kinds = self.mesh.world, Packer(), kinds_of(objects, self.model)
-        place = folder.resolve()
         world.on_first(lambda: self._claim(folder, step))
-        states = {"weights": packer.pack(self.model.state_dict(keep_vars=True), "")}
+        own = self.model.state_dict(keep_vars=True)
+        if self.sharding:
+            own = {name: value for name, value in own.items() if not isinstance(value, nn.Parameter)}
+        states = {"weights": packer.pack(own, "")}
         for index, each in enumerate(objects):
             label = f"{index}:{kinds[index]}"
             states[label] = packer.pack(_whole_state(each, world), label)
         frozen = {
-            name: digest([packer.tensors[name]])
-            for name, tensor in state_of(self.model).items()
+            name: packer.tensors.pop(name)
+            for name, tensor in state_of(own).items()
             if isinstance(tensor, nn.Parameter) and not tensor.requires_grad and tensor.numel()
             if name in packer.tensors and not tensor.is_complex()
         }
-        shared = {sha256: packer.tensors[name] for name, sha256 in frozen.items()}
-        packer.tensors = {name: tensor for name, tensor in packer.tensors.items() if name not in frozen}
-        self._require_alike(states, packer.tensors, frozen, step)
-        world.on_first(lambda: self._held[place][1].write(shared))
-        generators = packer.pack(noise.get_state(self.mesh.device), "generators")
+        hashes = {name: digest([tensor]) for name, tensor in frozen.items()}
+        self._require_alike(states, packer.tensors, hashes, step)
+        place = folder.resolve()
+        world.on_first(lambda: self._held[place][1].write({hashes[name]: frozen[name] for name in frozen}))
 
-        shards = [Shard(name, tuple(tensor.shape)) for name, tensor in packer.tensors.items()]
-        held = [
-            (shard, packer.tensors[shard.name].reshape(-1))
-            for shard in (shards if world.index == 0 else ())
-            if shard.numel
-        ]
-        dtypes = {name: _type_name(tensor) for name, tensor in packer.tensors.items()}
-        library = {"data": self.data, "shapes": shapes_of(self.model), "objects": kinds, "dtypes": dtypes}
-        facts = {
-            "samestep": __version__,
-            "recipe": self.recipe,
-            "platform": hardware.describe(self.mesh.device),
-            "library": library
-            | {
-                "states": list(states.values()),
-                "generators": generators,
-                "version": VERSION,
-                "frozen": frozen,
-            },
-        }
-        try:
-            store.Saver(folder, world, keep).begin(
-                step, {"weights": held}, shards, facts, {}, background=False
-            )
-        except RunError as error:
-            raise type(error)(str(error).replace("--resume", "resume()")) from error
+        library = {"version": VERSION, "data": self.data, "shapes": self._shapes(), "objects": kinds}
+        library["generators"] = packer.pack(noise.get_state(self.mesh.device), "generators")
+        self._write(
+            folder, step, packer.tensors, library | {"states": [*states.values()], "frozen": hashes}, keep
+        )
         if world.index == 0:
             self._last[place] = _identity(complete(folder)[0])
             self._held[place][1].remove_unused()
+
+    def _write(
+        self, folder: Path, step: int, tensors: dict[str, Tensor], library: dict[str, Any], keep: int
+    ) -> None:
+        library["dtypes"] = {name: type_name(tensor) for name, tensor in tensors.items()}
+        shards = [Shard(name, tuple(tensor.shape)) for name, tensor in tensors.items()]
+        mine = [shard for shard in shards if shard.numel and self.mesh.rank == 0]
+        state: Any = {
+            "weights": [(each, bytes_of(tensors[each.name]).view(tensors[each.name].dtype)) for each in mine]
+        }
+        if self.sharding:
+            engine, sharded = self.sharding.engine, self.sharding.state()
+            state = {**sharded, "weights": [*state["weights"], *sharded["weights"]]}
+            shards, library["updates"] = shards + engine.partition.tensors, engine.update.counts
+        facts = {"samestep": __version__, "recipe": self.recipe, "library": library}
+        facts["platform"] = hardware.describe(self.mesh.device)
+        try:
+            store.Saver(folder, self.mesh.world, keep).begin(step, state, shards, facts, {}, background=False)
+        except RunError as error:
+            raise type(error)(str(error).replace("--resume", "resume()")) from error
 
     def _claim(self, folder: Path, step: int) -> None:
         """Lock the folder, and refuse it if it has checkpoints that this run does not descend from."""
@@ -142,21 +147,14 @@ class Checkpoints:
     ) -> None:
         """A checkpoint holds one copy of each number, so the copies must agree; and no weight may be NaN."""
         if self.mesh.size > 1:
-            hashes = (
-                known
-                | {name: digest([tensor]) for name, tensor in tensors.items()}
-                | {
-                    f"the state of {label}": hashlib.sha256(json.dumps(state).encode()).hexdigest()
-                    for label, state in states.items()
-                }
-            )
-            first, *others = self.mesh.world.gather_json(hashes)
-            for rank, theirs in enumerate(others, 1):
-                if odd := [name for name in first | theirs if first.get(name) != theirs.get(name)]:
-                    raise RunError(
-                        f"after {step} steps {odd[0]} differs between ranks 0 and {rank}, so nothing was saved. "
-                        "Outside the Stepper's calls, every rank must change the model and the optimizer alike"
-                    )
+            hashes = known | {name: digest([tensor]) for name, tensor in tensors.items()}
+            for label, state in states.items():
+                hashes[f"the state of {label}"] = hashlib.sha256(json.dumps(state).encode()).hexdigest()
+            if odd := first_difference(self.mesh.world, hashes):
+                raise RunError(
+                    f"after {step} steps {odd[0]} differs between ranks 0 and {odd[1]}, so nothing was saved. "
+                    "Outside the Stepper's calls, every rank must change the model and the optimizer alike"
+                )
         for name, parameter in self.model.named_parameters():
             if parameter.isnan().any():
                 raise RunError(
@@ -170,6 +168,8 @@ class Checkpoints:
         if manifest is not None:
             self._require_same_run(manifest, kinds)
             self.mesh.world.together(lambda: self._load(manifest, objects))
+            if self.sharding:
+                self.sharding.load(manifest)
         self._last[folder.resolve()] = _identity(manifest.path) if manifest else None
         return None if manifest is None else manifest["step"]
 
@@ -180,7 +180,7 @@ class Checkpoints:
         if saved.get("version", 1) > VERSION:
             raise UsageError(f"{manifest.path} was written by a newer samestep. Upgrade samestep")
         before = {**manifest["recipe"], "what is saved beside the model": saved["objects"], **saved["shapes"]}
-        now = {**self.recipe, "what is saved beside the model": kinds, **shapes_of(self.model)}
+        now = {**self.recipe, "what is saved beside the model": kinds, **self._shapes()}
         if changes := changes_between(before, now):
             raise UsageError(
                 f"cannot resume {manifest.path} with another recipe: {changes}. Undo that, or use another folder"
@@ -196,8 +196,7 @@ class Checkpoints:
 
     def _load(self, manifest: Manifest, objects: Sequence[Any]) -> None:
         saved, device = manifest["library"], self.mesh.device
-
-        shards = {name: Shard(name, tuple(entry["shape"])) for name, entry in manifest["tensors"].items()}
+        shards = {name: Shard(name, tuple(manifest["tensors"][name]["shape"])) for name in saved["dtypes"]}
         flats = {
             name: torch.empty(shard.numel, dtype=getattr(torch, saved["dtypes"][name]))
             for name, shard in shards.items()
@@ -210,7 +209,7 @@ class Checkpoints:
         weights: Any = OrderedDict(unpack(saved["states"][0], tensors, noise.CPU))
         # Without their versions, modules would take the state for that of an old torch, and convert it.
         weights._metadata = getattr(self.model.state_dict(), "_metadata", None)
-        self.model.load_state_dict(weights)
+        self.model.load_state_dict(weights, strict=not self.sharding)
         for each, packed in zip(objects, saved["states"][1:], strict=True):
             state = unpack(packed, tensors, device)
             try:

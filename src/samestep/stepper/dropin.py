@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import BatchSampler, DataLoader
 
+from samestep.engine import noise
 from samestep.errors import RunError, UsageError
 from samestep.mesh import hardware
 from samestep.mesh.mesh import Mesh
-from samestep.stepper import noise
 from samestep.stepper.checkpoints import changes_between
 from samestep.stepper.feed import length_of
 from samestep.stepper.packing import Packer, unpack
 from samestep.stepper.stepper import Stepper
-from samestep.stepper.tensors import bytes_of, digest
+from samestep.stepper.tensors import bytes_of, digest, first_difference, type_name
 
 VERSION = 1  # of `LoaderStepper.record`
 
@@ -81,13 +81,11 @@ class LoaderStepper(Stepper):
         """Collective. A callback that changes the model on some ranks only would otherwise go unnoticed."""
         if self.ranks > 1:
             trained = {name: digest([p]) for name, p in self._model.named_parameters() if p.requires_grad}
-            first, *others = self.mesh.world.gather_json(trained)
-            for rank, theirs in enumerate(others, 1):
-                if odd := [name for name in first if first[name] != theirs.get(name)]:
-                    raise RunError(
-                        f"{odd[0]} differs between ranks 0 and {rank}. Callbacks and hooks must change the model "
-                        "and the optimizer alike on every rank"
-                    )
+            if odd := first_difference(self.mesh.world, trained):
+                raise RunError(
+                    f"{odd[0]} differs between ranks 0 and {odd[1]}. Callbacks and hooks must change the model "
+                    "and the optimizer alike on every rank"
+                )
 
 
 def from_rank(mesh: Mesh, source: int, value: Any) -> Any:
@@ -96,9 +94,7 @@ def from_rank(mesh: Mesh, source: int, value: Any) -> Any:
         return value
     packer = Packer()
     packed = packer.pack(value if mesh.rank == source else None, "")
-    kinds = {
-        name: (str(each.dtype).removeprefix("torch."), each.shape) for name, each in packer.tensors.items()
-    }
+    kinds = {name: (type_name(each), each.shape) for name, each in packer.tensors.items()}
     packed, kinds = mesh.world.gather_json((packed, kinds))[source]
     tensors = {}
     for name, (dtype, shape) in kinds.items():

@@ -1,61 +1,62 @@
-"""Means over a whole dataset, with every sample counted once and the same bits on any layout."""
+"""Means of a user's sums, with every sample counted once and the same bits on any layout."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
+from samestep.engine import noise
+from samestep.engine.evaluation import EachPass, run_passes
 from samestep.errors import UsageError
+from samestep.mesh.axis import Axis
 from samestep.mesh.mesh import Mesh
-from samestep.mesh.tree import split_evenly, tree_sum
-from samestep.stepper import checks, noise
+from samestep.mesh.tree import tree_sum
+from samestep.stepper import checks
 from samestep.stepper.buffers import Buffers
-from samestep.stepper.feed import MicroBatches, fetch, to_device
+from samestep.stepper.feed import Feed, fetch, to_device
 
-Row = tuple[float | dict[str, float], float]  # a micro-batch's sum or sums, and its count
+Sums = float | dict[str, float]
+Row = tuple[int, Sums, float]  # a micro-batch's index, its sum or sums, and its count
 
 
 def evaluate(
-    mesh: Mesh, model: nn.Module, function: Callable[[Any], Any], data: Any, like: MicroBatches, rows: int
-) -> float | dict[str, float]:
-    """Collective: the mean over `data`, `rows` at a time. Modes, buffers and generators are left as they were."""
-    starts = range(0, len(data), rows)
-    modes, buffers = {module: module.training for module in model.modules()}, Buffers(model)
-    mine = []
-    try:
-        model.eval()
-        with torch.no_grad(), noise.undisturbed(mesh.device):
-            for index in range(*split_evenly(len(starts), mesh.size)[mesh.rank]):
-                indices = list(range(len(data))[starts[index] :][:rows])
-                batch = fetch(data, indices, like.collate, like.seed, "evaluation data", index)
-                noise.seed(mesh.device, like.seed, "evaluation noise", index)
-                sums, count, _ = checks.unpack(function(to_device(batch, mesh.device)))
-                if count:
-                    mine.append((checks.numbers_in(sums), count))
-                buffers.rewind()
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    mesh: Mesh, model: nn.Module, function: Callable[[Any], Any], data: Any, like: Feed, each_pass: EachPass
+) -> Sums:
+    """Collective: the mean over `data`. Modes, buffers and generators are left as they were."""
+    rows, seed, buffers = like.order.micro_batch, like.source.seed, Buffers(model)
 
-    if (result := means(mesh, mine)) is None:
+    def compute(index: int) -> Row:
+        indices = list(range(len(data))[index * rows :][:rows])
+        batch = fetch(data, indices, like.source.collate, seed, "evaluation data", index)
+        noise.seed(mesh.device, seed, "evaluation noise", index)
+        sums, count, _ = checks.unpack(function(to_device(batch, mesh.device)))
+        buffers.rewind()
+        return index, checks.numbers_in(sums) if count else 0.0, count
+
+    with noise.undisturbed(mesh.device):
+        mine = run_passes(mesh, model, -(-len(data) // rows), compute, each_pass)
+    totals, count = totals_of(mesh.world, [row for row in mine if row[2]])
+    if not count:
         raise UsageError("there is nothing to take a mean of: the function's count was 0 for all of the data")
-    return result
+    return (
+        {name: total / count for name, total in totals.items()}
+        if isinstance(totals, dict)
+        else totals / count
+    )
 
 
-def means(mesh: Mesh, mine: list[Row]) -> float | dict[str, float] | None:
-    """Collective: all ranks' sums, added along the tree and divided by their count."""
-    rows = [row for theirs in mesh.world.gather_json(mine) for row in theirs]
+def totals_of(world: Axis, mine: list[Row]) -> tuple[Sums, float]:
+    """Collective: all ranks' sums, added along the tree, and their count."""
+    rows = sorted((row for theirs in world.gather_json(mine) for row in theirs), key=lambda row: row[0])
     if not rows:
-        return None
-    total = math.fsum(count for _, count in rows) or 1
+        return 0.0, 0.0
+    _, sums, counts = zip(*rows, strict=True)
 
-    def mean(values: list[float]) -> float:
-        leaves = {(index, index + 1): value for index, value in enumerate(values)}
-        return tree_sum(leaves, (0, len(values))) / total
+    def total(values: Any) -> float:
+        return tree_sum({(place, place + 1): value for place, value in enumerate(values)}, (0, len(rows)))
 
-    if not isinstance(rows[0][0], dict):
-        return mean([sums for sums, _ in rows])
-    names = dict.fromkeys(name for sums, _ in rows for name in sums)
-    return {name: mean([sums.get(name, 0.0) for sums, _ in rows]) for name in names}
+    if not isinstance(sums[0], dict):
+        return total(sums), math.fsum(counts)
+    names = dict.fromkeys(name for each in sums for name in each)
+    return {name: total(each.get(name, 0.0) for each in sums) for name in names}, math.fsum(counts)

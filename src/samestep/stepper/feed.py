@@ -4,6 +4,7 @@ import copy
 import itertools
 import pickle
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from samestep.engine import noise
+from samestep.engine.objective import MicroBatch
 from samestep.errors import UsageError
 from samestep.mesh import hardware
-from samestep.stepper import noise
 from samestep.stepper.order import Order
 from samestep.stepper.tensors import digest
 
@@ -98,22 +100,31 @@ class MicroBatches:
         return first[:16]
 
 
+class AnyMicroBatch(MicroBatch):
+    """Its `inputs` are whatever `collate` made, and it has no separate targets."""
+
+    def to(self, device: torch.device) -> MicroBatch:
+        return replace(self, inputs=to_device(self.inputs, device))
+
+
 class Feed:
-    """This rank's micro-batches, read ahead by `workers` processes if there are any."""
+    """The engine's `Dataset`: this rank's micro-batches, read ahead by `workers` processes if there are any."""
 
     def __init__(
         self, source: MicroBatches, order: Order, mine: Mine, workers: int, device: torch.device
     ) -> None:
         self.source, self.order, self.mine, self.workers, self.device = source, order, mine, workers, device
+        self.batch = order.batch
         self._ahead: Iterator[Any] = iter(())
         self._next: tuple[int, int] | None = None
         self._peeked: dict[tuple[int, int], Any] = {}
 
-    def take(self, step: int, index: int) -> Any:
-        peeked, self._peeked = self._peeked, {}
-        return to_device(
-            peeked[step, index] if (step, index) in peeked else self._read(step, index), self.device
-        )
+    def rows(self, step: int, start: int, stop: int) -> MicroBatch:
+        index, peeked, self._peeked = start // self.order.micro_batch, self._peeked, {}
+        inputs: Any = peeked.get((step, index))
+        if (step, index) not in peeked and self.order.rows(step)[index]:
+            inputs = self._read(step, index)
+        return AnyMicroBatch(inputs, torch.empty(0), step, index, start)
 
     def peek(self, step: int) -> Any:
         """A copy of this rank's first micro-batch in a step, or of the step's first if the rank has none."""

@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from samestep.data.batches import Shuffle
+from samestep.engine import noise
 from samestep.errors import UsageError
 from samestep.seeds import seed_of
-from samestep.stepper import noise
 
 LastBatch = Literal["fill", "short", "drop"]
 

@@ -101,6 +101,36 @@ def _leave(connection: contextlib.AbstractContextManager[Mesh], ours: bool, pid:
         dist.destroy_process_group()
 
 
+def compare_ranks(mesh: Mesh, fingerprints: list[str], micro_batches: int) -> None:
+    """Collective: refuse ranks whose data differ, and mention what wastes some or may change their bits."""
+    gpu = str(torch.cuda.get_device_properties(mesh.device).uuid) if mesh.device.type == "cuda" else None
+    gpus, platforms = zip(*mesh.world.gather_json((gpu, hardware.describe(mesh.device))), strict=True)
+    if gpu and len(set(gpus)) < mesh.size:
+        warn(
+            mesh,
+            "two ranks have their model on the same GPU, which gives the same bits but no speed. "
+            "Under torchrun, move the model to the GPU that LOCAL_RANK names",
+        )
+    for rank in range(1, mesh.size):
+        if platforms[rank] != platforms[0]:
+            warn(
+                mesh,
+                f"rank {rank} runs on {platforms[rank]} and rank 0 on {platforms[0]}: "
+                "on unlike platforms, the bits depend on which rank computes what",
+            )
+        elif fingerprints[rank] != fingerprints[0]:
+            raise UsageError(
+                f"ranks 0 and {rank} have different data. Give every rank the whole dataset, and seed whatever "
+                "splits or generates it"
+            )
+    if mesh.size > micro_batches:
+        warn(
+            mesh,
+            f"a step has {micro_batches} micro-batches for {mesh.size} ranks, so some ranks are idle. "
+            "Use fewer ranks, or a smaller micro_batch",
+        )
+
+
 def warn(mesh: Mesh, message: str) -> None:
     """Warn on rank 0 only, at the user's own line."""
     if mesh.rank == 0:

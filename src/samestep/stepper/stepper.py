@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import math
+import numbers
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +13,23 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
+from samestep.engine import noise
+from samestep.engine.objective import Objective
 from samestep.errors import UsageError
-from samestep.mesh import hardware
 from samestep.mesh.tree import split_evenly
-from samestep.stepper import checks, noise
-from samestep.stepper.checkpoints import Checkpoints, shapes_of
+from samestep.stepper import checks
+from samestep.stepper.checkpoints import Checkpoints
 from samestep.stepper.evaluation import evaluate
 from samestep.stepper.feed import Feed, MicroBatches, length_of
 from samestep.stepper.gradients import Gradients, trainable
 from samestep.stepper.isolation import OutsideState, no_collectives, variables_of
 from samestep.stepper.order import LastBatch, Order
-from samestep.stepper.ranks import join, meeting, warn, whole_number
-from samestep.stepper.tensors import copy_from_first, state_of
+from samestep.stepper.ranks import compare_ranks, join, meeting, warn, whole_number
+from samestep.stepper.sharding import Sharding, optimizer_config
+from samestep.stepper.tensors import copy_from_first, shapes_of, state_of
 from samestep.version import __version__
+
+Function = Callable[[Any], tuple[Any, ...]]  # a micro-batch -> (sum, count)
 
 
 class Stepper:
@@ -43,6 +48,10 @@ class Stepper:
         sampler: Gives one epoch's indices into `data`. The default is a new shuffle for each epoch.
         last_batch: Whether an epoch's last batch is filled from the next epoch, left short, or dropped.
         scaler: The GradScaler that scales your loss, if any, which must be shown gradients that overflow.
+        optimizer: "adamw", "lamb", "muon" or "sgd". The Stepper then holds the weights, and `step` trains them.
+        optimizer_options: Its `wd`, `clip`, `betas`, `adam_eps`, `momentum` and `bias_correction`.
+        zero: With `optimizer`, 1 shards its state, 2 also the gradients, and 3 also the weights.
+        bf16: With `optimizer`, the model computes in bf16, and fp32 master weights are updated.
         workers: Processes for each rank that read training samples ahead.
         threads: CPU threads for each rank. They affect the bits.
         timeout: Seconds that a rank waits for the others.
@@ -60,6 +69,10 @@ class Stepper:
         sampler: Iterable[int] | None = None,
         last_batch: LastBatch = "fill",
         scaler: torch.amp.GradScaler | None = None,
+        optimizer: str | None = None,
+        optimizer_options: Mapping[str, Any] | None = None,
+        zero: int = 0,
+        bf16: bool = False,
         workers: int = 0,
         threads: int = 1,
         timeout: float = 600,
@@ -71,25 +84,36 @@ class Stepper:
             raise UsageError(f"micro_batch is a part of the batch, so {micro_batch} cannot exceed {batch}")
         if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        if zero not in range(4):
+            raise UsageError(f"zero must be 0, 1, 2 or 3, not {zero!r}")
+        if optimizer is None and (zero or bf16 or optimizer_options):
+            raise UsageError(
+                'zero, bf16 and optimizer_options need one of our optimizers, such as optimizer="adamw"'
+            )
+        config = None if optimizer is None else optimizer_config(optimizer, optimizer_options or {})
         order = Order(length_of(data), batch, micro_batch, seed, sampler, last_batch)
         source, recipe = MicroBatches(data, collate or default_collate, seed), order.recipe
         mesh = join(checks.device_of(model), self._threads, timeout)
-        self._model, self._order, self._source, self._mesh = model, order, source, mesh
+        self._model, self._order, self._mesh = model, order, mesh
         self._scaler, self._outside = scaler, OutsideState(model)
         # Not a method: a cycle would keep a dropped Stepper's buffers and its folder's lock.
         self._warn = functools.partial(warn, mesh)
 
         facts = {"samestep version": __version__, **recipe, "threads": self._threads, **shapes_of(model)}
+        facts |= {"optimizer": repr(config), "zero": zero, "bf16": bf16}
         with meeting(mesh, "Stepper", facts):
             fingerprints = mesh.world.together(lambda: source.fingerprint(order))
-            self._compare_ranks(fingerprints)
+            compare_ranks(mesh, fingerprints, order.micro_batches)
             for _, tensor in sorted(state_of(model).items()):
                 copy_from_first(mesh.world, tensor)
         mine = range(*split_evenly(order.micro_batches, mesh.size)[mesh.rank])
         self._feed = Feed(source, order, mine, workers, mesh.device)
-        self._checkpoints = Checkpoints(mesh, model, recipe, fingerprints[0], self._warn)
-        self._gradients: tuple[list[tuple[str, str]], Gradients] | None = None
+        self._sharding = Sharding(mesh, model, self._feed, config, zero, bool(bf16)) if config else None
+        recipe = recipe | (self._sharding.recipe if self._sharding else {})
+        self._checkpoints = Checkpoints(mesh, model, recipe, fingerprints[0], self._warn, self._sharding)
+        self._gradients: Gradients | None = None
         self._steps_done = 0
+        self.grad_norm = math.nan  # of the last `step`, before clipping
         noise.seed(mesh.device, seed, "loop", 0)
 
     @property
@@ -102,7 +126,7 @@ class Stepper:
         """How many processes share the work."""
         return self._mesh.size
 
-    def backward(self, function: Callable[[Any], tuple[Any, ...]], step: int) -> Any:
+    def backward(self, function: Function | Objective, step: int) -> Any:
         """Replace each `.grad` with the gradient of the mean loss of `step`'s batch, and return that loss.
 
         `function(micro_batch)` returns `(loss summed over targets, count of targets)`; without autograd it
@@ -111,48 +135,76 @@ class Stepper:
 
         If anything is not finite, every `.grad` is None, so that optimizers skip the step, and the result NaN.
         """
-        step, mesh, seed = whole_number("step", step, 0), self._mesh, self._source.seed
-        _require_function(function)
-        if step < self._steps_done - 1:
+        if self._sharding:
+            raise UsageError("this Stepper has an optimizer of its own, so call step(function, step, lr)")
+        step, scaled = self._begin(function, step), False
+        for each in (self._scaler, *variables_of(function).values()):
+            if isinstance(each, torch.amp.GradScaler) and each.is_enabled():
+                each.scale(
+                    torch.zeros((), device=self._mesh.device)
+                )  # starts it on ranks with no micro-batch
+                scaled = True
+        # Parameters may have been frozen, thawed or resized since the last step.
+        facts = {name: f"trained as {p.dtype}{list(p.shape)}" for name, p in trainable(self._model).items()}
+        with self._meeting("backward", {"step": step, **facts}):
+            if self._gradients is None or not self._gradients.fits(self._model):
+                self._gradients = None  # free the old buffers first
+                self._gradients = Gradients(self._mesh, self._model, self._feed)
+            with self._isolated(function):
+                loss, metrics = self._gradients.compute(function, step, scaled)
+        return self._end(function, step, loss, metrics, skipped=math.isnan(loss) and not scaled)
+
+    def step(self, function: Function | Objective, step: int, lr: float) -> Any:
+        """With `optimizer=`: add the gradients, clip them and update the weights. The rest is as for `backward`."""
+        if not self._sharding:
+            raise UsageError(
+                'step() needs an optimizer, such as optimizer="adamw". With your own, call backward()'
+            )
+        if not isinstance(lr, numbers.Real | torch.Tensor) or not 0 <= float(lr) < math.inf:
+            raise UsageError(f"lr must be a finite number of at least 0, not {lr!r}")
+        step = self._begin(function, step)
+        with self._meeting("step", {"step": step, "lr": float(lr)}), self._isolated(function):
+            loss, metrics, self.grad_norm = self._sharding.step(function, step, float(lr))
+        return self._end(function, step, loss, metrics, skipped=math.isnan(loss))
+
+    def _begin(self, function: Any, step: int) -> int:
+        if not isinstance(function, Objective):
+            _require_function(function)
+        if (step := whole_number("step", step, 0)) < self._steps_done - 1:
             self._warn(
                 f"step {step} comes after step {self._steps_done - 1}, so its samples and noise repeat. "
                 "Count steps across epochs, and start from the one that resume() returns"
             )
+        return step
 
-        def run(index: int) -> Any:
-            batch = self._feed.take(step, index)
-            noise.seed(mesh.device, seed, "noise", step, index)
-            return function(batch)
-
-        scalers = [self._scaler, *variables_of(function).values()]
-        scaled = any(isinstance(each, torch.amp.GradScaler) and each.is_enabled() for each in scalers)
-        for each in scalers if scaled else ():
-            if isinstance(each, torch.amp.GradScaler):
-                each.scale(torch.zeros((), device=mesh.device))  # starts it on ranks that have no micro-batch
-
-        # Parameters may have been frozen, thawed or resized since the last step.
-        shapes = {name: f"trained as {p.dtype}{list(p.shape)}" for name, p in trainable(self._model).items()}
-        with self._meeting("backward", {"step": step, **shapes}):
-            if self._gradients is None or self._gradients[0] != [*shapes.items()]:
-                self._gradients = None  # free the old buffers first
-                self._gradients = [*shapes.items()], Gradients(mesh, self._model, self._order.micro_batches)
-            with self._isolated(function):
-                loss, metrics = self._gradients[1].compute(run, self._order.rows(step), scaled)
+    def _end(self, function: Any, step: int, loss: float, metrics: dict[str, float], skipped: bool) -> Any:
         self._steps_done = step + 1
         # Each rank's generators stand where its own last micro-batch left them.
-        noise.seed(mesh.device, seed, "loop", step + 1)
-        if math.isnan(loss) and not scaled:
+        noise.seed(self._mesh.device, self._feed.source.seed, "loop", step + 1)
+        if skipped:
             self._warn(f"step {step} has a loss or a gradient that is not finite, so it gives no gradients")
+        if isinstance(function, Objective) and (advice := function.advice()):
+            self._warn(advice)
         return metrics | {"loss": loss} if metrics else loss
 
-    def evaluate(self, function: Callable[[Any], tuple[Any, ...]], data: Any) -> Any:
+    def evaluate(self, function: Function, data: Any) -> Any:
         """The mean over all of `data`, in eval mode and without gradients.
 
         `function` is as for `backward`. If it returns a dict of sums, the result is a dict of means.
         """
         _require_function(function)
         with self._meeting("evaluate", {"len(data)": length_of(data)}), self._isolated(function):
-            return evaluate(self._mesh, self._model, function, data, self._source, self._order.micro_batch)
+            each_pass = self._sharding.sharded.one_pass if self._sharding else contextlib.nullcontext
+            return evaluate(self._mesh, self._model, function, data, self._feed, each_pass)
+
+    def state_dict(self) -> dict[str, Any]:
+        """On rank 0 the model's `state_dict`, with whole fp32 master weights if there are any. Elsewhere empty."""
+        with self._meeting("state_dict", {}):
+            whole = self._sharding.whole_parameters() if self._sharding else {}
+            state = self._model.state_dict(keep_vars=True) if self.rank == 0 else {}
+        # By identity, so that tied tensors stay one.
+        values = {id(tensor): whole.get(name, tensor.detach()) for name, tensor in state_of(state).items()}
+        return {name: values.get(id(value), value) for name, value in state.items()}
 
     def save(self, folder: str | os.PathLike[str], *objects: Any, keep: int = 2) -> None:
         """Save the model and `objects`, such as an optimizer and a scheduler, once a step is complete.
@@ -174,40 +226,17 @@ class Stepper:
         return self._steps_done
 
     @contextlib.contextmanager
-    def _isolated(self, function: Callable[[Any], Any]) -> Iterator[None]:
+    def _isolated(self, function: Any) -> Iterator[None]:
         with no_collectives(self._mesh), self._outside.watching(function, self._warn):
             yield
 
-    def _meeting(self, method: str, facts: dict[str, Any]) -> Any:
+    @contextlib.contextmanager
+    def _meeting(self, method: str, facts: dict[str, Any]) -> Iterator[None]:
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
-        return meeting(self._mesh, method, facts)
-
-    def _compare_ranks(self, fingerprints: list[str]) -> None:
-        mesh = self._mesh
-        gpu = str(torch.cuda.get_device_properties(mesh.device).uuid) if mesh.device.type == "cuda" else None
-        gpus, platforms = zip(*mesh.world.gather_json((gpu, hardware.describe(mesh.device))), strict=True)
-        if gpu and len(set(gpus)) < mesh.size:
-            self._warn(
-                "two ranks have their model on the same GPU, which gives the same bits but no speed. "
-                "Under torchrun, move the model to the GPU that LOCAL_RANK names"
-            )
-        for rank in range(1, mesh.size):
-            if platforms[rank] != platforms[0]:
-                self._warn(
-                    f"rank {rank} runs on {platforms[rank]} and rank 0 on {platforms[0]}: "
-                    "on unlike platforms, the bits depend on which rank computes what"
-                )
-            elif fingerprints[rank] != fingerprints[0]:
-                raise UsageError(
-                    f"ranks 0 and {rank} have different data. Give every rank the whole dataset, and seed whatever "
-                    "splits or generates it"
-                )
-        if mesh.size > self._order.micro_batches:
-            self._warn(
-                f"a step has {self._order.micro_batches} micro-batches for {mesh.size} ranks, so some ranks are idle. "
-                "Use fewer ranks, or a smaller micro_batch"
-            )
+        sharding = self._sharding.in_use() if self._sharding else contextlib.nullcontext()
+        with sharding, meeting(self._mesh, method, facts):
+            yield
 
 
 def _require_function(function: Any) -> None:

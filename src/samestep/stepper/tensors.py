@@ -1,7 +1,7 @@
 """Comparing, hashing and copying tensors as bytes, whatever their type."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -27,21 +27,39 @@ def digest(tensors: Iterable[Tensor]) -> str:
     return hashed.hexdigest()
 
 
-def state_of(model: nn.Module) -> dict[str, Tensor]:
+def state_of(model: nn.Module | Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Parameters and persistent buffers. A tied tensor has only its first name."""
     first: dict[int, tuple[str, Tensor]] = {}
-    for name, value in model.state_dict(keep_vars=True).items():
+    for name, value in (model if isinstance(model, Mapping) else model.state_dict(keep_vars=True)).items():
         if isinstance(value, Tensor):
             first.setdefault(id(value), (name, value))
     return dict(first.values())
 
 
-def weights_sha256(model: nn.Module) -> str:
+def type_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def shapes_of(model: nn.Module) -> dict[str, str]:
+    return {name: f"{type_name(tensor)}{list(tensor.shape)}" for name, tensor in state_of(model).items()}
+
+
+def weights_sha256(model: nn.Module | Mapping[str, Tensor]) -> str:
     """The hash of the bytes of the model's parameters and persistent buffers, in name order.
 
-    It involves no other rank.
+    It involves no other rank. In place of a model it takes what `Stepper.state_dict` returns.
     """
     return digest(tensor for _, tensor in sorted(state_of(model).items()))
+
+
+def first_difference(world: Axis, hashes: Mapping[str, str]) -> tuple[str, int] | None:
+    """Collective: a name whose hash is not rank 0's on some rank, and that rank."""
+    first, *others = world.gather_json(hashes)
+    for rank, theirs in enumerate(others, 1):
+        for name in first | theirs:
+            if first.get(name) != theirs.get(name):
+                return name, rank
+    return None
 
 
 def copy_from_first(world: Axis, tensor: Tensor) -> None:
