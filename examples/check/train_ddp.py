@@ -1,6 +1,6 @@
 """A correct DistributedDataParallel script. Its batch size is per rank.
 
-samestep check --reference "--batch 32" -- examples/check/train_ddp.py --batch 16
+samestep check -- examples/check/train_ddp.py --batch 16
 """
 
 import argparse

@@ -116,6 +116,19 @@ CASES = [
         },
         "gradient-factor",
         1,
+        ratio=2,
+    ),
+    case(
+        "sum on per-rank batches that cannot be fed",
+        "plain",
+        {
+            "optimizer = ": "x, y = x.numpy(), y.numpy()\noptimizer = ",
+            "model(x[rows]), y[rows]": "model(torch.Tensor(x[rows])), torch.LongTensor(y[rows])",
+            ROWS: "__import__('numpy').random.randint(512, size=512 // world)",
+            "loss.back": "(loss * world).back",
+        },
+        "gradient-factor",
+        1,
         words="about",
     ),
     case(

@@ -28,6 +28,9 @@ def codes(report):
 @pytest.mark.parametrize(
     ("script", "args", "fault", "unchecked"),
     [
+        case("ragged_mean_of_means.py", "gradients-differ"),
+        case("hf_trainer_tokens.py", "gradients-differ", unchecked=["shuffle"], needs="transformers"),
+        case("local_sgd.py", "replicas-differ", unchecked=["reduction", "gradients", "schedule", "weights"]),
         case("hydra_cuda.py", "same-samples", "+mode={}", needs="hydra"),
         case("-m pkg_entry.train", "same-samples"),
         case("dtensor_attention_cpu.py", "learning-rate-differs", unchecked=["samples"]),
@@ -52,3 +55,22 @@ def test_the_sampler_is_judged_after_a_crash():
     script = Path("shuffle_after_crash.py")
     script.write_text(script.read_text().replace("sampler.set_epoch(epoch)", "pass"))
     assert codes(check_script(script, "bad")) == ["crash", "same-order-every-epoch"]
+
+
+@pytest.mark.parametrize(
+    ("edits", "mode", "verdict", "words"),
+    [
+        ({"% 3": "% 12"}, "ok", "passed", "first at step 12"),
+        ({"% 3": "% 12"}, "bad", "failed", "leave out 1 of 4"),
+        ({"% 3": "% 500", "(30,": "(90,"}, "ok", "cannot tell", "raise --steps"),
+        ({"% 3": "% 500"}, "ok", "failed", "gradients-not-reduced"),  # the script ends before it averages
+        ({"/= ranks": "/= 1"}, "ok", "failed", "2 times the mean"),
+    ],
+)
+def test_periodic_averaging(edits, mode, verdict, words):
+    script = Path("local_sgd.py")
+    for old, new in edits.items():
+        script.write_text(script.read_text().replace(old, new))
+    report = check_script(script, mode)
+    text = " ".join(" ".join(report.lines()).split())
+    assert (report.verdict, words in text) == (verdict, True), text

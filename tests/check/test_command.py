@@ -18,18 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples" / "check"
 
 
 def test_json_for_the_correct_example(capsys):
-    status = main(
-        [
-            "check",
-            "--json",
-            "--reference",
-            "--batch 32",
-            "--",
-            str(EXAMPLES / "train_ddp.py"),
-            "--batch",
-            "16",
-        ]
-    )
+    status = main(["check", "--json", "--", str(EXAMPLES / "train_ddp.py"), "--batch", "16"])
     report = json.loads(capsys.readouterr().out)
     assert (status, report["format"], report["verdict"], report["steps"]) == (0, 1, "passed", 5)
     assert {outcome["status"] for outcome in report["checks"].values()} == {"passed"}

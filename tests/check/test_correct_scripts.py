@@ -58,7 +58,7 @@ CASES = [
     case("no_sync on 3 ranks", "no_sync", ranks=3),
     case("manual all-reduce", "manual"),
     case("DistributedSampler", "sampler", **DOUBLED),
-    case("per-rank batch without a reference", "sampler", unchecked=UNCOMPARED),
+    case("per-rank batch without a reference", "sampler"),
     case(
         "short epochs and workers", "sampler", args="--size 32 --workers 1", reference="--size 32 --batch 16"
     ),
@@ -102,13 +102,12 @@ CASES = [
         "a dataset for each rank",
         "sampler",
         {"toy.data(args.size))": "(t[rank::2] for t in toy.data()))", "sampler=sampler": "shuffle=True"},
-        ["shuffle", *UNCOMPARED],
+        ["shuffle"],
     ),
     case(
         "random batches from few samples",
         "plain",
         {"manual_seed(0)": "manual_seed(rank)", ROWS: "torch.randint(20, (48 // world,))"},
-        UNCOMPARED,
     ),
     case(
         "a dataset that ignores its index",
@@ -118,7 +117,6 @@ CASES = [
             "= TensorDataset(*toy.data(args": "= Drawn(*toy.data(args",
             "sampler=sampler": "shuffle=False",
         },
-        UNCOMPARED,
     ),
     case(
         "noise in the targets",
@@ -140,9 +138,8 @@ CASES = [
             "+ 24).chunk(world)[rank]": "+ 24) + 200 * rank",
             "lr=0.1": "lr=1e-3",
         },
-        UNCOMPARED,
     ),
-    case("BatchNorm", "plain", {"toy.mlp()": "toy.mlp(torch.nn.BatchNorm1d(24))"}, UNCOMPARED),
+    case("BatchNorm", "plain", {"toy.mlp()": "toy.mlp(torch.nn.BatchNorm1d(24))"}),
     case("noise in the model", "plain", {"toy.mlp()": "toy.mlp(torch.nn.RReLU())"}, UNCOMPARED),
     case("Muon", "plain", {ADAMW: "torch.optim.Muon([p for p in model.parameters() if p.ndim == 2])"}),
     case(
@@ -244,14 +241,18 @@ def test_passes(script, base, edits, unchecked, options):
 @pytest.mark.parametrize(
     ("base", "edits", "words"),
     [
-        ("sampler", None, "pass --reference"),
-        ("plain", {"toy.mlp()": "toy.mlp(torch.nn.BatchNorm1d(24))"}, "BatchNorm"),
+        ("sampler", {"(x), y).backward": "(x).view(args.batch, 3), y).backward"}, "pass --reference"),
+        (
+            "no_sync",
+            {"toy.mlp()": "toy.mlp(torch.nn.BatchNorm1d(24))", "6 // world": "4 // world - 1"},
+            "BatchNorm",
+        ),
         ("plain", {"manual_seed(0)": "manual_seed(world)"}, "starts from other weights"),
         ("plain", {"x, y = ": "assert world == 2\nx, y = "}, "assert world == 2"),
     ],
 )
 def test_says_why_it_could_not_compare(script, base, edits, words):
-    assert words in assert_script_passes(script(base, edits), steps=1).checks["gradients"].detail
+    assert words in assert_script_passes(script(base, edits), steps=2).checks["gradients"].detail
 
 
 def test_says_what_it_changed(script):

@@ -126,5 +126,8 @@ def test_the_script_is_stopped_before_it_saves_its_result(script):
 
 
 def test_strict_wants_every_check(script):
-    with pytest.raises(AssertionError, match="cannot tell: 6 of 8 checks made"):
-        assert_script_passes(script("sampler"), steps=1, strict=True)
+    noisy = script("plain", {"toy.mlp()": "toy.mlp(torch.nn.RReLU())"})
+    missing = "6 of 8 checks made; not checked: gradients, weights"
+    assert check_script(noisy, steps=1).lines()[-1] == f"passed: {missing}"
+    with pytest.raises(AssertionError, match=f"cannot tell: {missing}"):
+        assert_script_passes(noisy, steps=1, strict=True)

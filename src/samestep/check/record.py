@@ -1,4 +1,4 @@
-"""What one process of the script did. Its size does not depend on the size of any tensor."""
+"""What one process of the script did. Only its tape, which stays on disk, grows with its tensors."""
 
 import contextlib
 import pickle
@@ -6,6 +6,38 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+
+
+@dataclass(frozen=True)
+class Clip:
+    """One recorded batch or tensor, which lies in a tape file."""
+
+    file: str
+    offset: int
+    rows: int
+    checksum: int  # 0 for a loader's batch
+    passes: int  # backward passes made before it was read
+
+
+@dataclass
+class Source:
+    """A place where data enters the script."""
+
+    kind: str  # "loader": one epoch of a DataLoader; "slice" or "draw": an expression that makes a tensor
+    clips: list[Clip] = field(default_factory=list)
+    ended: bool = False  # the clips run to the end of the epoch
+
+
+@dataclass(frozen=True)
+class Feed:
+    """What a single process reads in place of its own data."""
+
+    playlists: dict[str, list[list[Clip]]]  # for each source and each read, the clips to join
+    ended: frozenset[str]  # sources whose epoch ends with their playlist
+    growth: int = 1  # how many times its own batch size it is fed
+    batch_norm_parts: int = 1  # BatchNorm treats this many parts of a batch on their own
+    loss_divisor: int = 1
+    mirrored: bool = False  # rows are in reverse order
 
 
 @dataclass(frozen=True)
@@ -22,6 +54,7 @@ class Job:
     env: dict[str, str]
     folder: str = ""  # for traces and the rendezvous
     fake_gpus: int = 0  # how many GPUs the script is told of, while it runs on the CPU
+    feed: Feed | None = None
 
     @property
     def module(self) -> str | None:
@@ -29,6 +62,9 @@ class Job:
 
     def trace_file(self, rank: int) -> Path:
         return Path(self.folder, f"{rank}.trace")
+
+    def tape_file(self, rank: int) -> Path:
+        return Path(self.folder, f"{rank}.tape")
 
     def stack_file(self, rank: int) -> Path:
         return Path(self.folder, f"{rank}.stack")
@@ -57,6 +93,7 @@ class Input:
 
     slot: str  # which argument of which module
     rows: list[int]  # a hash for each index of dim 0
+    width: int  # elements in a row
 
 
 @dataclass
@@ -68,7 +105,7 @@ class Pass:
     calls: list[list[Input]] = field(default_factory=list)  # the forward calls that it went through
     local: dict[str, np.ndarray] = field(default_factory=dict)  # sketches of this rank's own gradients
     random: bool = False  # random numbers were drawn on the way to the loss
-    batch_norm: bool = False
+    batch_norms: set[str] = field(default_factory=set)  # "local" and "sync", if it went through such
 
 
 @dataclass
@@ -97,7 +134,11 @@ class Epoch:
     sampler: str
     shuffled: bool
     padding: int  # indices a rank may repeat to even out the ranks
-    indices: np.ndarray
+    indices: np.ndarray  # into the whole dataset, if the loader has a Subset of it
+    batches: int
+    cut: bool  # the script cut the batches up, perhaps among the ranks, which may then share a loader
+    due: int  # samples that all ranks together should read, if the sampler says so; otherwise 0
+    read_out: str | None  # the place of a loop that will take every batch
     whole: bool  # `indices` runs to the end of the epoch
     finished: bool  # the script itself got to the end
     content: int | None  # a hash of the dataset's length and a few of its items
@@ -112,6 +153,8 @@ class Facts:
     start: Digests = field(default_factory=dict)
     epochs: list[Epoch] = field(default_factory=list)
     complete: bool = False  # the process was not killed before it could read its samplers
+    sources: dict[str, Source] = field(default_factory=dict)
+    fed_steps: int = 0  # for which its loaders gave it the ranks' items
     flags: set[str] = field(default_factory=set)
     wrote: set[str] = field(default_factory=set)
     wrote_in_training: set[str] = field(default_factory=set)

@@ -50,7 +50,7 @@ def check(run: Run, report: Report) -> None:
     start = run.traces[0].facts.start
     # Gradients that differ are no fault if the weights still agree: ZeRO reduces inside the optimizer.
     unequal = next((i for i in range(run.steps) if unequal_gradients([s.grads for s in run.at(i)])), None)
-    parted = next((i for i in range(run.steps) if _parted(run.at(i), start)), None)
+    parted = first_parting(run)
 
     if found := differing([trace.facts.start for trace in run.traces]):
         name, rank = found[0]
@@ -104,6 +104,11 @@ def dropped_passes(steps: list[Step]) -> int:
         if sketches.fit(grads, {name: kept[name] for name in grads if name in kept})[1] < 0.02:
             return skipped
     return 0
+
+
+def first_parting(run: Run) -> int | None:
+    """The index of the first step after which the ranks go on with different weights."""
+    return next((i for i in range(run.steps) if _parted(run.at(i), run.traces[0].facts.start)), None)
 
 
 def _parted(steps: list[Step], start: Digests) -> list[tuple[str, int]]:

@@ -4,7 +4,7 @@ import importlib.util
 import math
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.machinery import PathFinder
@@ -12,15 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from samestep.check import exits, replicas, samples, sketches
+from samestep.check import averaging, exits, replicas, shuffle, sketches, split
 from samestep.check.launch import Launcher
 from samestep.check.record import Job, Run
-from samestep.check.reference import Comparison
+from samestep.check.reference import AGAINST_SINGLE, Start, judge
 from samestep.check.result import CHECKS, Report, count
 from samestep.errors import UsageError
 
 _MOST_RANKS = 64
-_AGAINST_SINGLE = ("gradients", "schedule", "weights")
 _NOTES = {
     "few gpus": "there are fewer GPUs than ranks, so the script ran on the CPU",
     "gloo for nccl": "the script asks for NCCL and ran on Gloo",
@@ -74,7 +73,7 @@ def check(
         run = _run_ranks(job, start)
         report.steps = run.steps
         exits.check(run, report, timeout)
-        _judge(run, lambda: _run_single(run, reference, start), reference is not None, report)
+        _judge(run, reference, start, report)
 
     report.notes += [note for flag, note in _NOTES.items() if flag in run.flags]
     written = {path for each in runs for trace in each.traces for path in trace.facts.wrote}
@@ -100,15 +99,18 @@ def _find(job: Job) -> None:
         raise UsageError(f"there is no module {job.module!r}; run this where `python -m` finds it")
 
 
-def _run_ranks(job: Job, start: Callable[..., Run]) -> Run:
+def _run_ranks(job: Job, start: Start) -> Run:
     run = start(job)
     if exits.may_want_gpus(run):
         again = start(job, fake_gpus=job.ranks)
-        return run if exits.same_error(run, again) else again
+        run = run if exits.same_error(run, again) else again
+    if job.steps < averaging.LONGEST_PERIOD and averaging.is_awaited(run):
+        longer = start(run.job, steps=averaging.LONGEST_PERIOD)
+        run = run if exits.trouble(longer) else longer
     return run
 
 
-def _run_single(run: Run, args: Sequence[str] | None, start: Callable[..., Run]) -> Run:
+def _run_single(run: Run, args: Sequence[str] | None, start: Start) -> Run:
     job = replace(run.job, ranks=1, args=run.job.args if args is None else list(args))
     # Some scripts start a rank for each GPU. Others refuse to run with fewer than two.
     single = start(job, fake_gpus=min(job.fake_gpus, 1))
@@ -117,7 +119,7 @@ def _run_single(run: Run, args: Sequence[str] | None, start: Callable[..., Run])
     return single
 
 
-def _judge(run: Run, run_single: Callable[[], Run], asked: bool, report: Report) -> None:
+def _judge(run: Run, reference: Sequence[str] | None, start: Start, report: Report) -> None:
     stopped = exits.trouble(run) is not None
     if not run.steps or not run.traces[0].facts.start:
         if stopped:
@@ -129,28 +131,33 @@ def _judge(run: Run, run_single: Callable[[], Run], asked: bool, report: Report)
             "the script never called init_process_group, so its ranks are unrelated runs", *CHECKS
         )
 
-    single = None if stopped else run_single()
+    single = None if stopped else _run_single(run, reference, start)
     if replicas.is_model_split(run, single):
         return report.doubt(
             "the ranks hold different parts of the model; only data parallelism is checked", *CHECKS
         )
-    replicas.check(run, report)
-    samples.check(run, single, report)
+    averages = averaging.check(run, report)
+    if not averages:
+        replicas.check(run, report)
+    split.check(run, single, report, in_step=not averages)
+    shuffle.check(run, report)
 
     for index in range(run.steps):
         if not math.isfinite(sketches.size(sketches.of(run.at(index)[0].stepped))):
             return report.doubt(f"the weights are not finite after step {index + 1}", *CHECKS)
-    start, end = run.traces[0].facts.start, run.at(run.steps - 1)[0].settled
-    if all(end[name].checksum == start[name].checksum for name in end):
+    first, last = run.traces[0].facts.start, run.at(run.steps - 1)[0].settled
+    if all(last[name].checksum == first[name].checksum for name in last):
         report.doubt(f"no weight changed in {count(run.steps, 'step')}, so agreement shows nothing")
 
-    if single is None:
+    if averages:
+        report.skip("under periodic averaging, each rank steps alone, unlike any single process", *CHECKS)
+    elif single is None:
         report.skip("the ranks did not finish", *CHECKS)
     elif obstacle := _obstacle(run, single):
         # Many scripts cannot run alone. With --reference, the user has said that this one can.
-        (report.doubt if asked else report.skip)(obstacle, *_AGAINST_SINGLE)
+        (report.skip if reference is None else report.doubt)(obstacle, *AGAINST_SINGLE)
     else:
-        Comparison(run, single, report, lambda steps: _same(single, run_single(), steps)).check()
+        judge(run, single, report, start)
 
 
 def _obstacle(run: Run, single: Run) -> str | None:
@@ -166,16 +173,6 @@ def _obstacle(run: Run, single: Run) -> str | None:
     if not single.steps:
         return f"the single process took no step: {exits.trouble(single) or 'the script ended first'}"
     return None
-
-
-def _same(a: Run, b: Run, steps: int) -> bool:
-    if b.steps < steps:
-        return False
-    # Gradients too, since Adam's first step sees only their signs.
-    first, second = (sketches.local_sum(run.at(steps - 1)) for run in (a, b))
-    if sketches.size(sketches.minus(first, second)) > 1e-3 * sketches.size(first):
-        return False
-    return not replicas.differing([run.at(steps - 1)[0].stepped for run in (a, b)], a.traces[0].facts.start)
 
 
 def _shown(path: str) -> str:

@@ -87,6 +87,7 @@ def install() -> None:
             setattr(owner, name, lambda *args, answer=_ANSWERS[name], **kwargs: answer)
     for name in ("Event", "Stream", "device"):
         setattr(torch.cuda, name, _Idle)
+    setattr(torch.accelerator, "device_index", _Idle)  # noqa: B010
     for name in ("FloatTensor", "HalfTensor", "LongTensor", "IntTensor", "ByteTensor", "BoolTensor"):
         setattr(torch.cuda, name, getattr(torch, name))
     for name in ("range_push", "range_pop", "mark"):

@@ -13,6 +13,7 @@ _LIGHTNING = {
     "lightning.fabric.connector": "_Connector",
     "lightning_fabric.connector": "_Connector",
 }
+_LAUNCHERS = ("auto", "ddp_spawn", "ddp_fork", "ddp_notebook")
 
 
 def install(job: Job, flags: set[str]) -> None:
@@ -30,8 +31,10 @@ def _lightning(job: Job, flags: set[str], connector: str, module: ModuleType) ->
         if given.get("devices") != 1:  # a script that asks for one device is not distributed
             given.update(devices=job.ranks, num_nodes=1)
             flags.add("lightning")
-        if given.get("strategy") in ("ddp_spawn", "ddp_fork", "ddp_notebook"):
-            given["strategy"] = "ddp"  # the ranks exist already
+        if given.get("strategy") in _LAUNCHERS and "lightning" in flags:
+            given["strategy"] = (
+                "ddp"  # the ranks exist already, and the single process must call the model alike
+            )
         if "gpu" not in flags:
             given["accelerator"] = "cpu"
             if given.get("precision") in (16, "16", "16-mixed"):

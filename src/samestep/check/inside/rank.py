@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 from samestep.check import stacks
-from samestep.check.inside import adapt, files
-from samestep.check.inside.watch import Watcher
+from samestep.check.inside import adapt, watch
+from samestep.check.inside.recorder import Recorder
 from samestep.check.record import Facts, Job
 
 _SEED = 0x5A3E57E9
@@ -32,10 +32,9 @@ def run(job: Job, rank: int, port: int) -> NoReturn:
     )
     _enter(job, rank, port)
 
-    watcher = Watcher(job, rank)
-    adapt.install(job, rank, watcher.facts.flags, watcher.give_up)
-    watcher.install()
-    files.install(job, watcher.facts)
+    recorder = Recorder(job, rank)
+    adapt.install(job, rank, recorder.flags, recorder.give_up)
+    at_end = watch.install(recorder)
     pid, status = os.getpid(), 0
     try:
         if job.module:
@@ -46,12 +45,14 @@ def run(job: Job, rank: int, port: int) -> NoReturn:
         if error.code not in (None, 0):
             status = error.code if isinstance(error.code, int) else 1
             # Hydra and others catch the script's error, and exit.
-            _blame(error.__context__ or error, watcher.facts)
+            _blame(error.__context__ or error, recorder.facts)
     except BaseException as error:
         status = 1
-        _blame(error, watcher.facts)
+        _blame(error, recorder.facts)
     if os.getpid() == pid:  # the script may have forked
-        watcher.finish(crashed=status != 0)
+        if status == 0:
+            at_end()
+        recorder.finish()
     sys.stdout.flush()
     os._exit(status)
 

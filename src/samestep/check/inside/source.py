@@ -5,7 +5,10 @@ Cutting an epoch short would show it too, but would run the code that saves and 
 
 import ast
 import functools
+import re
 import sys
+import traceback
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 
@@ -14,6 +17,10 @@ from samestep.check import stacks
 Loop = tuple[str, int]  # file and line
 
 _PURE = (ast.Name, ast.Attribute, ast.Constant, ast.Subscript, ast.BinOp, ast.operator, ast.Load)
+_EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise, ast.Yield)
+_WRAPPERS = {"enumerate", "tqdm", "len", "DataLoader"}
+_AVERAGERS = {"average_parameters", "PeriodicModelAverager", "HierarchicalModelAverager", "LocalSGD"}
+_WEIGHTS = re.compile(r"param|weights|state_dict|\bp\.data")
 
 
 @functools.cache
@@ -53,21 +60,58 @@ def _runs_once(loop: ast.For | ast.While, frame: FrameType) -> bool:
     return False
 
 
+def exhaustive_loop() -> str | None:
+    """The place of the script's `for` that is starting now, if nothing in it can leave out an item."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frame = next((each for each in frames if stacks.is_users(each.f_code.co_filename)), None)
+    for loop in _nodes(frame.f_code.co_filename) if frame else ():
+        if (
+            frame
+            and isinstance(loop, ast.For)
+            and loop.lineno <= frame.f_lineno <= (loop.iter.end_lineno or 0)
+        ):
+            calls = {_callee(node) for node in ast.walk(loop.iter) if isinstance(node, ast.Call)}
+            if calls <= _WRAPPERS and not any(isinstance(node, _EXITS) for node in ast.walk(loop)):
+                return f"{Path(frame.f_code.co_filename).name}:{loop.lineno}"
+    return None
+
+
 def replaying_loop(loops: set[Loop]) -> str | None:
     """The place of one of `loops`, if none of the script's code could reseed a sampler."""
-    if not loops:
+    if not loops or any(map(_may_reseed, _users_code(file for file, _ in loops))):
         return None
-    files = {
-        vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")
-    }
-    for file in {*files, *(file for file, _ in loops)}:
-        if isinstance(file, str) and file.endswith(".py") and stacks.is_users(file):
-            if Path(__file__).parents[2] in Path(file).parents:
-                continue
-            if any(map(_may_reseed, _nodes(file))):
-                return None
     file, line = min(loops)
     return f"{Path(file).name}:{line}"
+
+
+def may_average_weights(script: str) -> bool:
+    """Does the script have code that exchanges weights rather than gradients, as local SGD does?"""
+    return any(map(_averages, _users_code([script])))
+
+
+def _averages(node: ast.AST) -> bool:
+    if not isinstance(node, ast.For | ast.If):
+        return isinstance(node, ast.Call) and _callee(node) in _AVERAGERS
+    calls = [each for each in ast.walk(node) if isinstance(each, ast.Call)]
+    sent = [ast.unparse(each) for each in calls if _callee(each).startswith(("all_reduce", "all_gather"))]
+    if isinstance(node, ast.If):  # an outer optimizer sends the weights' change as their gradient
+        return "%" in ast.unparse(node.test) and any(map(_WEIGHTS.search, sent))
+    head = ast.unparse(node.target) + ast.unparse(node.iter)
+    return any(_WEIGHTS.search(head + call) and "grad" not in call for call in sent)
+
+
+def _users_code(more_files: Iterable[str]) -> Iterator[ast.AST]:
+    """Every node of the user's files that have been imported."""
+    modules = [module for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
+    for file in {*(vars(module).get("__file__") for module in modules), *more_files}:
+        if not isinstance(file, str) or not file.endswith(".py"):
+            continue
+        if stacks.is_users(file) and Path(__file__).parents[2] not in Path(file).parents:
+            yield from _nodes(file)
+
+
+def _callee(call: ast.Call) -> str:
+    return ast.unparse(call.func).rpartition(".")[2]
 
 
 def _may_reseed(node: ast.AST) -> bool:

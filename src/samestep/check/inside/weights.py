@@ -7,6 +7,9 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from samestep.check.inside import digest
+from samestep.check.record import Digests, Facts
+
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module"}
 
 
@@ -18,14 +21,28 @@ def live_modules() -> list[nn.Module]:
 
 
 class Weights:
-    def __init__(self) -> None:
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self.trained: set[str] = set()  # names that have asked for a gradient, even if frozen since
         self.tensors: dict[str, torch.Tensor] = {}
         self.names: dict[int, str] = {}  # by id, which `tensors` keeps from being reused
         self.called: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
-    def add(self, tensors: Iterable[torch.Tensor]) -> list[str]:
-        """Take in `tensors` and the other parameters of their models, frozen or not. Returns new names."""
-        known = len(self.tensors)
+    def values(self, only: Iterable[torch.Tensor] | None = None) -> Digests:
+        """The trained tensors as they are now."""
+        wanted = self.names.keys() if only is None else set(map(id, only))
+        return {
+            name: digest.digest(tensor)
+            for name, tensor in self.tensors.items()
+            if (tensor.requires_grad or name in self.trained) and id(tensor) in wanted
+        }
+
+    def gradients(self, tensors: Iterable[torch.Tensor]) -> Digests:
+        names = self.names
+        return {names[id(t)]: digest.digest(t.grad) for t in tensors if id(t) in names and t.grad is not None}
+
+    def add(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Take in `tensors` and the other parameters of their models, frozen or not."""
         unknown = {id(tensor): tensor for tensor in tensors if id(tensor) not in self.names}
         modules = live_modules() if unknown else []
 
@@ -53,7 +70,6 @@ class Weights:
                         )
         for tensor in unknown.values():
             self._name(f"tensor{list(tensor.shape)}", tensor)
-        return list(self.tensors)[known:]
 
     def _name(self, wanted: str, tensor: torch.Tensor) -> None:
         if id(tensor) not in self.names:
@@ -62,3 +78,12 @@ class Weights:
                 number += 1
                 name = f"{wanted}#{number}"
             self.tensors[name], self.names[id(tensor)] = tensor, name
+            self.facts.start[name] = digest.digest(tensor)
+            if tensor.dtype.itemsize < 4 or _rounds_fp32(tensor):
+                self.facts.flags.add("low precision")
+
+
+def _rounds_fp32(weight: torch.Tensor) -> bool:
+    if weight.is_cuda:  # convolutions use TF32 by default
+        return weight.dim() > 2 or torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return torch._C._get_fp32_precision_getter("mkldnn", "matmul") == "bf16"
