@@ -1,6 +1,6 @@
-"""Kill training with SIGKILL at random moments, resume on random layouts, and compare with a straight run.
+"""Kill, signal or suspend training at random moments, resume on random layouts, and compare with a straight run.
 
-python scripts/soak.py --kills 100 --seed 0
+python scripts/soak.py --kills 300 --seed 0
 """
 
 import argparse
@@ -9,6 +9,8 @@ import json
 import multiprocessing
 import os
 import random
+import resource
+import signal
 import sys
 import tempfile
 import time
@@ -26,11 +28,15 @@ RECIPE = (
     "--val-tokens 400 --eval-every 5 --save-every 2"
 )
 OPTIMIZERS = ("adamw", "muon", "lamb")
+STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGXCPU)
 PATIENCE = 300
 
 
 def start(out: Path, flags: str) -> multiprocessing.Process:
     def attempt() -> None:
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # also under nohup
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with (out.parent / "log").open("w") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
@@ -45,7 +51,7 @@ def random_layout(draw: random.Random) -> str:
     ranks = draw.randint(1, 4)
     tp = draw.choice((1, 2)) if ranks % 2 == 0 else 1
     switches = f"{draw.choice(('--recompute', '--no-recompute'))} --{draw.choice(('', 'no-'))}shared-memory"
-    return f"--ranks {ranks} --tp {tp} --zero {draw.randint(0, 1)} {switches}"
+    return f"--ranks {ranks} --tp {tp} --zero {draw.randint(0, 3)} {switches}"
 
 
 def outcome(out: Path) -> tuple[str, list[tuple[float, ...]]]:
@@ -61,8 +67,14 @@ def running(process: psutil.Process) -> bool:
         return False
 
 
+def finished(out: Path) -> bool:
+    summary = json.loads((out / "summary.json").read_text()) if (out / "summary.json").exists() else {}
+    return summary.get("step", 0) == summary.get("steps")
+
+
 def kill_at_random(launcher: multiprocessing.Process, out: Path, draw: random.Random) -> str | None:
-    """Wait for a random moment and kill a random process. Returns the kind of moment, or None if it finished."""
+    """Wait for a random moment and signal a random process. Returns what happened, or None if it had finished."""
+    number, suspended = draw.choice((signal.SIGKILL, draw.choice(STOPS))), draw.random() < 0.1
     moment, pause, choice = (
         draw.choice(("any time", "step", "step", "save", "save")),
         draw.random(),
@@ -81,17 +93,32 @@ def kill_at_random(launcher: multiprocessing.Process, out: Path, draw: random.Ra
     family: list[psutil.Process] = []
     with contextlib.suppress(psutil.NoSuchProcess):
         family = [psutil.Process(launcher.pid), *psutil.Process(launcher.pid).children()]
-        family[int(choice * len(family))].kill()
+        if suspended:  # so that the signal finds them all just waking
+            for act in (psutil.Process.suspend, psutil.Process.resume):
+                for process in family:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        act(process)
+                time.sleep(0.05)
+        family[int(choice * len(family))].send_signal(number)
     launcher.join(PATIENCE)
     deadline = time.monotonic() + 30
     while any(map(running, family)):
         require(time.monotonic() < deadline, "a process outlived its run", out)
         time.sleep(0.01)
-    if launcher.exitcode == 0:
-        return None
     said = (out.parent / "log").read_text()
-    require(launcher.exitcode == -9 or "killed by SIGKILL" in said, "it failed for another reason", out)
-    return f"{'launcher' if launcher.exitcode == -9 else 'rank'} ({moment})"
+    if launcher.exitcode == 0 and finished(out):
+        return None
+    if launcher.exitcode == 0:
+        step = outcome(out)[1][-1][0]
+        require(
+            (out / f"checkpoints/step-{step:08d}").exists(), "it stopped, but did not save its last step", out
+        )
+    elif number == signal.SIGKILL:
+        require(launcher.exitcode == -9 or "killed by SIGKILL" in said, "it failed for another reason", out)
+    else:  # only before training has begun, or after it has ended, is there no handler
+        unguarded = "\nrun " not in said or finished(out)
+        require(unguarded and launcher.exitcode in (-number, 130), f"it did not survive {number.name}", out)
+    return f"{number.name} ({moment})"
 
 
 def require(holds: bool, problem: str, out: Path) -> None:
@@ -120,13 +147,15 @@ def soak(folder: Path, kills: int, seed: int) -> None:
         runs += 1
     left = [path for path in set(Path("/dev/shm").glob("*")) - shared_before if path.exists()]
     require(not left, f"shared-memory files were left: {left}", out)
-    print(f"{done.total()} kills in {runs} runs, each of which ended on its straight run's hash and losses")
+    print(
+        f"{done.total()} kills and signals in {runs} runs, each of which ended on its straight run's hash and losses"
+    )
     print(", ".join(f"{victim}: {count}" for victim, count in sorted(done.items())))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--kills", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -51,7 +51,10 @@ def main(argv: Sequence[str]) -> int:
             _check_free(path, flag)
             if (first := flags.setdefault(path.resolve(), flag)) != flag:
                 raise UsageError(f"{first} and {flag} both name {path}; give each its own file")
-    runs = [read_run(folder, console.printable(str(folder))) for folder in dict.fromkeys(options.runs)]
+    runs = [
+        read_run(folder, console.printable(str(folder)), console.warn)
+        for folder in dict.fromkeys(options.runs)
+    ]
     outputs = {options.out: page.render(runs, options.x).encode(errors="replace")}
     if options.png and not any(run.rows for run in runs):
         raise UsageError("no step has been logged yet, so --png has nothing to draw; try again later")

@@ -1,15 +1,16 @@
 """What a run folder says of its run, whether that has finished or not."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from samestep.errors import UsageError
-from samestep.report.charts import Run
+from samestep.report.experiment import Run
 from samestep.report.metrics import read_metrics, read_summary
 
 
-def read_run(folder: Path, name: str) -> Run:
-    rows, summary = read_metrics(folder), read_summary(folder)
+def read_run(folder: Path, name: str, warn: Callable[[str], None] = lambda text: None) -> Run:
+    rows, summary = read_metrics(folder, warn), read_summary(folder)
     # A resumed run keeps its old summary until it stops again.
     if summary and rows and summary["step"] == rows[-1]["step"] and isinstance(summary.get("recipe"), dict):
         return Run(name, rows, summary, summary["recipe"])
