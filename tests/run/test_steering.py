@@ -91,13 +91,14 @@ def test_a_run_stored_without_a_reading_keeps_the_first(corpus, tmp_path):
 
 
 def test_a_mixture_with_skipped_steps_has_one_hash(corpus, digits, tmp_path):
-    flags = corpus, digits, TINY, "--weights 3 1 --skip-steps 2 5 --dropout 0.1"
+    flags = corpus, digits, TINY, "--weights 3 1 --skip-steps 2 5 --dropout 0.1 --keep-every 5"
     run = train(tmp_path / "one", *flags, "--ranks 1")
     assert on_two_then_three_ranks(tmp_path / "many", *flags).bits == run.bits
     assert [row["step"] for row in run.rows if row.get("skipped") and row["loss"] is None] == [2, 5]
     assert f"25.0%, {12 / ((digits.stat().st_size - 401) // 16):.3g} epochs" in run.result.out
     rows = json.loads(command("inspect", run.folder, "--step 3 --json --ranks 1").out)["rows"]
     assert [row["source"] for row in rows if row["text"].replace(" ", "").isdigit()] == [str(digits)] * 2
+    assert command("audit", run.folder).status == 0
     assert "--weights was" in refused("--resume --weights 1 1 --out", run.folder)
 
 

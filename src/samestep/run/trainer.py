@@ -8,6 +8,7 @@ import torch
 from samestep.checkpoint import store
 from samestep.checkpoint.manifest import Manifest
 from samestep.engine.engine import Engine, StepResult
+from samestep.engine.running_hash import as_number
 from samestep.mesh.mesh import Mesh
 from samestep.run import assemble
 from samestep.run.spec import RunSpec
@@ -71,7 +72,9 @@ class Trainer(Engine):
             "grad_norm": math.nan,
             "skipped": True,
         }
-        return StepResult(row, False, [[0.0] * len(flags)], checksum=0)
+        return StepResult(
+            row, False, [[0.0] * len(flags)], as_number(self.checksum(self.weights.master).tolist())
+        )
 
     def evaluate(self, batches: int = 0) -> tuple[float, dict[str, float]]:
         """The validation loss over some batches or over all rows, and each source's if there are several."""
