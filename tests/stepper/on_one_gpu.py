@@ -57,6 +57,23 @@ def stepper(out, resume):
     return samestep.weights_sha256(model), exact.evaluate(loss, data)
 
 
+def sharded(out, resume):
+    model, data = classes()
+
+    def loss(batch):
+        return F.cross_entropy(model(batch[0].bfloat16()).float(), batch[1], reduction="sum"), len(batch[1])
+
+    options = {"optimizer": "adamw", "bf16": True, "zero": 3 * (RANKS - 1), "timeout": 60}
+    exact = samestep.Stepper(model.to(DEVICE), data, batch=12, micro_batch=4, **options)
+    for step in range(exact.resume(out) if resume else 0, 4):
+        exact.step(loss, step, lr=0.01)
+        if step == 1:
+            exact.save(out)
+    hashes = [samestep.weights_sha256(exact.state_dict())]
+    dist.broadcast_object_list(hashes)
+    return hashes[0], exact.evaluate(loss, data)
+
+
 def trainer(out, resume):
     os.environ["LOCAL_RANK"] = "0"
     torch.manual_seed(0)
@@ -106,7 +123,7 @@ def strategy(out, resume):
     return samestep.weights_sha256(layers), fitting.callback_metrics["val_loss"].item()
 
 
-CASES = [stepper, trainer, strategy]
+CASES = [stepper, sharded, trainer, strategy]
 
 
 def run_all(ranks, resume):

@@ -47,7 +47,7 @@ def results(tmp_path_factory):
     return results_on("cuda", tmp_path_factory.mktemp("gpu"))
 
 
-@pytest.mark.parametrize("case", ["stepper", "trainer", "strategy"])
+@pytest.mark.parametrize("case", ["stepper", "sharded", "trainer", "strategy"])
 def test_one_hash_on_one_and_two_ranks_and_across_a_resume(results, case):
     for result in results[case]:
         assert not isinstance(result, str), result  # a traceback

@@ -147,7 +147,7 @@ class Counting(Objective):
 
     def finish_step(self, step, totals):
         self.finished.append((step, totals["targets"], totals["first_rows"]))
-        return {}
+        return {"logged": 1.0}
 
 
 @pytest.mark.parametrize("owned", [False, True])

@@ -1,7 +1,7 @@
 """Models and results that cannot be made exact, refused with the reason."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from samestep.errors import UsageError
-from samestep.graph import leaves
 
 # By name, since importing FSDP's classes takes a second.
 WRAPPERS = {"DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule"}
@@ -49,11 +48,11 @@ def device_of(model: Any) -> torch.device:
     return devices.pop()
 
 
-def require_own_parameters(loss: Tensor, model: nn.Module) -> None:
+def require_own_parameters(used: Iterable[Tensor], model: nn.Module) -> None:
     """A parameter outside the model would be left with the gradient of one rank's micro-batches."""
     own = set(map(id, model.parameters()))
-    for leaf in leaves([loss]):
-        if isinstance(leaf, nn.Parameter) and id(leaf) not in own:
+    for leaf in used:
+        if isinstance(leaf, nn.Parameter) and leaf.requires_grad and id(leaf) not in own:
             raise UsageError(
                 f"the loss depends on a parameter of shape {tuple(leaf.shape)} that is not in the Stepper's model. "
                 "Put all that is trained in one module, such as a ModuleList, and freeze the rest with "

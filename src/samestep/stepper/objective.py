@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from samestep.engine.objective import MicroBatch, Objective
 from samestep.errors import UsageError
+from samestep.graph import leaves
 from samestep.mesh.axis import Axis
 from samestep.stepper import checks
 from samestep.stepper.buffers import Buffers
@@ -27,6 +28,8 @@ class UserObjective(Objective):
 
     def begin(self, function: Any, rows: list[int]) -> None:
         """`rows` is the size of each of the step's micro-batches."""
+        if isinstance(function, Objective):
+            checks.require_own_parameters(function.model.parameters(), self.model)
         self._function, self._rows, self.buffers = function, rows, Buffers(self.model, rows)
         self._metrics: list[Row] = []
         self._versions = [(name, p, p._version) for name, p in self.model.named_parameters()]
@@ -70,7 +73,8 @@ class UserObjective(Objective):
         totals: Any
         totals, count = totals_of(world, self._metrics)
         if isinstance(function, Objective):
-            return function.finish_step(step + 1, totals)
+            function.finish_step(step + 1, totals)
+            return {}
         return {name: total / (count or 1) for name, total in totals.items()}
 
     def _by_rule(self, batch: MicroBatch) -> tuple[float, float]:
@@ -111,7 +115,7 @@ class UserObjective(Objective):
             self._assign(given)
         elif isinstance(loss, Tensor) and loss.requires_grad:
             if not self._graph_checked:
-                checks.require_own_parameters(loss, self.model)
+                checks.require_own_parameters(leaves([loss]), self.model)
                 self._graph_checked = True
             loss.backward()
         return total, count
