@@ -65,15 +65,10 @@ class Trainer(Engine):
         if not self.spec.leaves_out(step := self.steps_done + 1):
             return super().step(flags)
         self.steps_done = step
-        row = {
-            "step": step,
-            "loss": math.nan,
-            "lr": self.learning_rate(step),
-            "grad_norm": math.nan,
-            "skipped": True,
-        }
+        row = {"step": step, "loss": math.nan, "lr": self.learning_rate(step), "grad_norm": math.nan}
+        checksum = as_number(self.checksum(self.weights.master).tolist())
         return StepResult(
-            row, False, [[0.0] * len(flags)], as_number(self.checksum(self.weights.master).tolist())
+            row | {"skipped": True}, False, [[0.0] * len(flags)], checksum, targets=0, touched=[]
         )
 
     def evaluate(self, batches: int = 0) -> tuple[float, dict[str, float]]:
