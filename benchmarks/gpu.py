@@ -18,6 +18,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import plain_gpt
+import torch
+
+from samestep.cli import display
+from samestep.cli.main import main
+
 
 class Shape(NamedTuple):
     layers: int
@@ -68,8 +74,6 @@ def check_hashes(corpus: Path) -> bool:
 
 def turn_taker(shape: Shape) -> Callable[[int], None]:
     """To be called after each step. Between turns it prints the last one's figures, and waits for a line."""
-    import torch
-
     began = time.perf_counter()
 
     def stepped(step: int) -> None:
@@ -79,6 +83,7 @@ def turn_taker(shape: Shape) -> Callable[[int], None]:
             torch.cuda.synchronize()
             if place == 0:
                 rate = shape.steps * shape.batch * shape.seq / (time.perf_counter() - began)
+                torch.cuda.empty_cache()  # for the others
                 print(json.dumps([rate, torch.cuda.max_memory_allocated() / 2**30]), flush=True)
                 if not sys.stdin.readline():
                     os._exit(0)
@@ -89,9 +94,6 @@ def turn_taker(shape: Shape) -> Callable[[int], None]:
 
 def ours(corpus: Path, shape: Shape, flags: str) -> None:
     """The command itself, with its log."""
-    from samestep.cli import display
-    from samestep.cli.main import main
-
     stepped = turn_taker(shape)
 
     def hear(_: object, row: Mapping[str, Any]) -> None:
@@ -104,8 +106,6 @@ def ours(corpus: Path, shape: Shape, flags: str) -> None:
 
 
 def baseline(corpus: Path, shape: Shape, flags: str) -> None:
-    import plain_gpt
-
     model = plain_gpt.Gpt(shape.vocab_size, shape.dim, shape.heads, shape.layers, shape.seq).cuda()
     step = plain_gpt.gpu_stepper(
         model, plain_gpt.characters(corpus), shape.batch, int(flags or shape.micro_batch)
@@ -176,4 +176,6 @@ if __name__ == "__main__":
     elif "hashes" in args.only and not check_hashes(args.corpus):
         sys.exit("the hashes differ")
     elif shapes := [name for name in args.only if name in SHAPES]:
-        race(args.corpus, shapes, args.flags)
+        roomy = torch.cuda.get_device_properties(0).total_memory > 75 * 2**30
+        for names in [shapes] if roomy else [[name] for name in shapes]:
+            race(args.corpus, names, args.flags)
