@@ -150,6 +150,8 @@ def test_an_unchanged_branch_ends_on_its_parents_bits(parent, tmp_path):
     ]
     branch = train(tmp_path / "branch", "--from", at(parent, 2), "--ranks 2")
     assert branch.bits == parent.bits and branch.summary["recipe"] == parent.summary["recipe"]
+    assert command("report", parent.folder, "branch", cwd=tmp_path).status == 0
+    assert f"branch, from step 2 of {parent.folder}" in (tmp_path / "report.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize("change", ["cool-down", "data", "mixture"])
@@ -157,7 +159,7 @@ def test_a_changed_branch_has_one_hash_and_replays_without_its_parent(
     change, parent, corpus, digits, tmp_path
 ):
     flags = {
-        "cool-down": ["--steps 8 --schedule wsd --decay-fraction 0.5 --min-lr 0 --skip-steps 3"],
+        "cool-down": ["--steps 8 --schedule wsd --decay-fraction 0.5 --min-lr 0 --skip-steps 3 8"],
         "data": [digits, "--encoding ascii --lr 1e-3"],
         "mixture": [corpus, digits, "--weights 1 1 --tokens 1k"],
     }[change]
@@ -170,6 +172,7 @@ def test_a_changed_branch_has_one_hash_and_replays_without_its_parent(
     assert sha(replay) == sha(branch) != sha(parent)
     assert replay.bits[2][:2] == parent.bits[2][:2] and replay.summary["recipe"] == branch.summary["recipe"]
 
+    assert command("audit", branch.folder).status == 0
     twig = train(tmp_path / "twig", "--from", at(branch, 4), "--steps 5 --ranks 1")
     assert sha(train(tmp_path / "again", "--config", twig.folder / "config.toml")) == sha(twig)
 

@@ -1,5 +1,7 @@
 """What a run folder says of its run, whether that has finished or not."""
 
+import contextlib
+import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,14 @@ def read_run(folder: Path, name: str, warn: Callable[[str], None] = lambda text:
     rows, summary = read_metrics(folder, warn), read_summary(folder)
     # A resumed run keeps its old summary until it stops again.
     if summary and rows and summary["step"] == rows[-1]["step"] and isinstance(summary.get("recipe"), dict):
-        return Run(name, rows, summary, summary["recipe"])
-    return Run(name, rows, {}, _recipe_so_far(folder))
+        return Run(name, rows, summary, summary["recipe"], _branched_at(folder))
+    return Run(name, rows, {}, _recipe_so_far(folder), _branched_at(folder))
+
+
+def _branched_at(folder: Path) -> int:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        return int(tomllib.loads((folder / "config.toml").read_text("utf-8"))["record"]["branched_at"])
+    return 0
 
 
 def _recipe_so_far(folder: Path) -> dict[str, Any]:

@@ -56,8 +56,9 @@ class Trainer(Engine):
         self.steps_done = manifest["step"]
 
     def continues_after(self, step: int) -> bool:
-        cadences = (self.config.output.eval_every, self.config.output.save_every)
-        last = step in (self.config.step.steps, self.spec.stop_after)
+        output = self.config.output
+        cadences = (output.eval_every, output.save_every, output.keep_every)
+        last = step in (self.config.step.steps, self.spec.stop_after) or self.spec.leaves_out(step + 1)
         return not last and not any(every and step % every == 0 for every in cadences)
 
     def step(self, flags: Sequence[float] = ()) -> StepResult:

@@ -190,7 +190,7 @@ class Auditor:
         if summary.get("step") == step:
             digest = self.world.gather_json(weights_sha256(self.trainer.full_weights()))[0]
             figures = {"weights_sha256": digest} | (
-                {} if result.skipped else {"train_loss": result.row["loss"]}
+                {} if result.row.get("skipped") else {"train_loss": result.row["loss"]}
             )
             for name, value in figures.items():
                 if summary.get(name) != value:
@@ -201,11 +201,12 @@ class Auditor:
 
     def _compare_validation(self, record: dict[str, Any], where: str) -> None:
         """It covered the whole split, or as many batches as the flags of the time said."""
-        if record.get("val_loss") is None:
+        # The rows that a branch took over from its parent may be of other validation data.
+        if record.get("val_loss") is None or record["step"] <= self.config.record.branched_at:
             return
         found = []
         for batches in self.claims.eval_batches:
-            found.append(self.trainer.evaluate(batches))
+            found.append(self.trainer.evaluate(batches)[0])
             if found[-1] == record["val_loss"]:
                 return
         raise Difference(
