@@ -29,7 +29,7 @@ class AutoField(Field):
 
     def feedback(self, z: Tensor) -> Tensor:
         with sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
-            return self._call(z).add(z, alpha=self.decay)
+            return self(z).add(z, alpha=self.decay)
 
     def force(self, z: Tensor, feedback: Tensor) -> Tensor:
         return feedback.sub(z, alpha=self.decay)
@@ -48,7 +48,7 @@ class AutoField(Field):
                 )
         z = torch.linspace(-1, 1, self.zeros.numel()).to(self.zeros).view_as(self.zeros)
         try:
-            first, again = (self._call(z.clone()) for _ in range(2))
+            first, again = (self(z.clone()) for _ in range(2))
         except (RuntimeError, ValueError, IndexError) as error:
             raise UsageError(
                 f"force(z, x) failed on z of shape {tuple(z.shape)} and x of shape {tuple(self.x.shape)}: {error}\n"
@@ -60,7 +60,7 @@ class AutoField(Field):
                 "and anything else that is random or changes from call to call, out of it"
             )
 
-    def _call(self, z: Tensor) -> Tensor:
+    def __call__(self, z: Tensor) -> Tensor:
         version = z._version
         force = self.function(z, _for_each_copy(self.x, z))
         if not isinstance(force, Tensor) or (force.shape, force.dtype) != (z.shape, z.dtype):

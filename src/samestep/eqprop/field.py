@@ -53,6 +53,8 @@ class Field(PerRow, ABC):
 
     x: Tensor  # the input
     decay: float
+    bounded: ClassVar[bool] = False
+    """True if G is, so that no state can run away."""
 
     @abstractmethod
     def start(self) -> Tensor:

@@ -48,6 +48,8 @@ def settle(
         one_more_step=config.warm_start,
     )
     z, force, iterations, unfinished = solve(solver, config.free_iters, graphs)
+    if not field.bounded:  # a state that has been flung far away makes any force look small beside it
+        unfinished |= force > 0.1 * row_norms(field(field.start()))
     rest = Rest(z, residual(force, z, config.eps), iterations, unfinished)
     rows = unfinished.nonzero()[:, 0]
     if len(rows):

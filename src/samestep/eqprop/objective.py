@@ -32,7 +32,8 @@ Sums = dict[str, Tensor | float]
 class Objective(objective.Objective):
     """Trains a network whose output is the state at which a force vanishes. Give it to `Stepper.backward`.
 
-    Samples are pairs (input, target). A row's force and cost must not depend on the other rows.
+    Samples are pairs (input, target). A row's force and cost must not depend on the other rows. `backward` then
+    returns a dict: "loss", and the residual, iterations and so on of a run's metrics.jsonl.
 
     Args:
         force: `force(z, x)` returns dz/dt, shaped like the states z [rows, ...]. Usually a module.
@@ -65,14 +66,19 @@ class Objective(objective.Objective):
             raise UsageError(f"the rule must be eqprop, adjoint or bptt, not {rule!r}")
         if not isinstance(decay, int | float) or not 0 < decay < math.inf:
             raise UsageError(f"decay must be a finite number above 0, not {decay!r}")
+        for name, function in (("force", force), ("cost", cost)):
+            if not callable(function) and not isinstance(function, ByHand):
+                raise UsageError(f"the {name} must be a module or a function, not {function!r}")
+        self._shape = None if state is None else tuple(state) if isinstance(state, Sequence) else (state,)
+        if not all(isinstance(size, int) and size > 0 for size in self._shape or ()):
+            raise UsageError(
+                f"state must be the shape of one row's state, such as 64 or (8, 8), not {state!r}"
+            )
         self._by_hand = isinstance(force, ByHand) and isinstance(cost, ByHand)
         self.config = EqpropConfig(**options) if self._by_hand else _users_config(options)
         self.model = nn.ModuleList(each for each in (force, cost, embed) if isinstance(each, nn.Module))
-        self.metrics: dict[str, float] = {}
-        """The last step's residual, iterations and so on, as in a run's metrics.jsonl. The same on every rank."""
         self.monitor = Monitor(self.config)
         self._force, self._cost, self._embed, self._decay = force, cost, embed, decay
-        self._shape = (state,) if isinstance(state, int) else state
         self._rule, self._seed, self._checked = rule, seed, False
         # A user's Python may do something else at each call, which a replayed graph would miss.
         self._graphs = Graphs() if self._by_hand else None
@@ -105,10 +111,10 @@ class Objective(objective.Objective):
         return self._through_time(batch) if self._rule == "bptt" else self._at_rest(batch)
 
     def finish_step(self, step: int, totals: Mapping[str, float]) -> dict[str, float]:
-        self.metrics = self.monitor.finish_step(step, totals)
+        metrics = self.monitor.finish_step(step, totals)
         if self._measures_cosine(step):
-            self.metrics["cosine"] = cosine.cosine(*(totals[name] for name in cosine.SUMS))
-        return self.metrics
+            metrics["cosine"] = cosine.cosine(*(totals[name] for name in cosine.SUMS))
+        return metrics
 
     def advice(self) -> str | None:
         return self.monitor.advice and in_keywords(self.monitor.advice)

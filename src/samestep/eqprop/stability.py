@@ -34,7 +34,7 @@ def jacobian_penalty(feedback: Tensor, z: Tensor, batch: MicroBatch, seed: int) 
 
 def residual_penalty(field: Field, z: Tensor, eps: float) -> Tensor:
     """[rows] squared residual at the constant state z."""
-    size = z.square().flatten(1).sum(1).clamp(min=torch.finfo(z.dtype).tiny)
+    size = z.square().flatten(1).sum(1).clamp(min=1e-20)
     return eps**2 * field(z).square().flatten(1).sum(1) / size
 
 

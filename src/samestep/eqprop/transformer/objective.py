@@ -60,6 +60,7 @@ class BlockField(Field):
     x: Tensor
     decay: float
     fused: bool
+    bounded = True  # by its norm
 
     def start(self) -> Tensor:
         return self.x
