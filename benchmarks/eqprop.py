@@ -152,7 +152,7 @@ def main() -> None:
     print(
         f"Weights of step {saved.step}: width {model.config.dim}, context {model.config.seq}, "
         f"{spec.config.step.sequences} sequences in micro-batches of {spec.micro_batch}. {args.batches} batches, "
-        f"{'CPU' if args.cpu_time else 'wall'} time, {hardware.describe(device)['device']}, torch {torch.__version__}.\n"
+        f"{'CPU' if args.cpu_time else 'wall'} time, {hardware.describe(device)}.\n"
     )
     table = contenders(own, args.device)
     objectives = {label: TransformerObjective(model, *each, 0) for label, each in table.items()}

@@ -67,10 +67,10 @@ def main(steps):
 
     before = stepper.evaluate(objective, validation)
     for step in range(steps):
-        metrics = stepper.backward(objective, step)
+        loss = stepper.backward(objective, step)
         optimizer.step()
         if stepper.rank == 0 and (step + 1) % 25 == 0:
-            print(f"step {step + 1}  loss {metrics['loss']:.4f}  iterations {metrics['free_iterations']:.1f}")
+            print(f"step {step + 1}  loss {loss:.4f}  iterations {objective.metrics['free_iterations']:.1f}")
 
     after = stepper.evaluate(objective, validation)
     if stepper.rank == 0:

@@ -52,12 +52,10 @@ def main(steps, correction=True, folder=None):
 
     before = stepper.evaluate(objective, validation)
     for step in range(stepper.resume(folder, optimizer, objective) if folder else 0, steps):
-        metrics = stepper.backward(objective, step)
+        loss = stepper.backward(objective, step)
         optimizer.step()
-        if stepper.rank == 0 and "cosine" in metrics:
-            print(
-                f"step {step + 1}", *(f" {name} {metrics[name]:.4f}" for name in ("loss", "cosine", "jacreg"))
-            )
+        if stepper.rank == 0 and "cosine" in objective.metrics:
+            print(f"step {step + 1}  loss {loss:.4f}  cosine {objective.metrics['cosine']:.4f}")
     if folder:
         stepper.save(folder, optimizer, objective)  # the objective holds the controller's state
 

@@ -21,7 +21,8 @@ TIGHT = {"free_tol": 1e-12, "nudge_tol": 1e-8, "free_iters": 300, "nudge_iters":
 
 def one_step(model, objective, inputs, targets, step=0):
     data = torch.utils.data.TensorDataset(inputs, targets)
-    return samestep.Stepper(model, data, batch=len(data), micro_batch=3).backward(objective, step)
+    samestep.Stepper(model, data, batch=len(data), micro_batch=3).backward(objective, step)
+    return objective.metrics
 
 
 def example(name, **options):
@@ -99,10 +100,10 @@ def steered(steps, folder):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     stepper = samestep.Stepper(model, RECURRENT["parities"](40), batch=7, micro_batch=2)
     for step in range(stepper.resume(folder, objective), steps):
-        metrics = stepper.backward(objective, step)
+        stepper.backward(objective, step)
         optimizer.step()
     stepper.save(folder, objective)
-    return metrics, samestep.weights_sha256(model)
+    return objective.metrics, samestep.weights_sha256(model)
 
 
 @pytest.mark.filterwarnings("ignore:The equilibrium is not converging")

@@ -32,8 +32,7 @@ Sums = dict[str, Tensor | float]
 class Objective(objective.Objective):
     """Trains a network whose output is the state at which a force vanishes. Give it to `Stepper.backward`.
 
-    Samples are pairs (input, target). A row's force and cost must not depend on the other rows. `backward` then
-    returns a dict: "loss", and the residual, iterations and so on of a run's metrics.jsonl.
+    Samples are pairs (input, target). A row's force and cost must not depend on the other rows.
 
     Args:
         force: `force(z, x)` returns dz/dt, shaped like the states z [rows, ...]. Usually a module.
@@ -77,6 +76,8 @@ class Objective(objective.Objective):
         self._by_hand = isinstance(force, ByHand) and isinstance(cost, ByHand)
         self.config = EqpropConfig(**options) if self._by_hand else _users_config(options)
         self.model = nn.ModuleList(each for each in (force, cost, embed) if isinstance(each, nn.Module))
+        self.metrics: dict[str, float] = {}
+        """The last step's residual, iterations and so on, as in a run's metrics.jsonl. The same on every rank."""
         self.monitor = Monitor(self.config)
         self._force, self._cost, self._embed, self._decay = force, cost, embed, decay
         self._rule, self._seed, self._checked = rule, seed, False
@@ -111,10 +112,10 @@ class Objective(objective.Objective):
         return self._through_time(batch) if self._rule == "bptt" else self._at_rest(batch)
 
     def finish_step(self, step: int, totals: Mapping[str, float]) -> dict[str, float]:
-        metrics = self.monitor.finish_step(step, totals)
+        self.metrics = self.monitor.finish_step(step, totals)
         if self._measures_cosine(step):
-            metrics["cosine"] = cosine.cosine(*(totals[name] for name in cosine.SUMS))
-        return metrics
+            self.metrics["cosine"] = cosine.cosine(*(totals[name] for name in cosine.SUMS))
+        return self.metrics
 
     def advice(self) -> str | None:
         return self.monitor.advice and in_keywords(self.monitor.advice)
