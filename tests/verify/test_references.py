@@ -9,6 +9,7 @@ from helpers import TINY
 from samestep.cli.flags import Sources, parse_training
 from samestep.engine.reducer import Reducer
 from samestep.mesh.partition import BLOCK
+from samestep.ops.cpu import Attention, CrossEntropy, Embedding, kernels
 from samestep.optim import lamb, muon
 from samestep.optim.update import Update
 from samestep.run import trainer
@@ -76,6 +77,19 @@ def test_a_small_wrong_factor_is_caught(corpus, monkeypatch, flags, owner, name,
     scaled(monkeypatch, owner, name, factor)
     finding = follow(corpus, f"{flags} --steps 1").finding
     assert (finding.step, finding.quantity) == (1, quantity)
+
+
+@pytest.mark.parametrize(
+    "kernel", [kernels.SwiGLU, kernels.RMSNorm, kernels.Linear, Attention, Embedding, CrossEntropy]
+)
+def test_a_tuned_kernel_whose_backward_pass_is_negated_is_caught(corpus, monkeypatch, kernel):
+    right = kernel.backward
+
+    def negated(ctx, grad):
+        return right(ctx, -grad)
+
+    monkeypatch.setattr(kernel, "backward", staticmethod(negated))
+    assert follow(corpus, "--no-bf16 --steps 1").finding.quantity == "gradient"
 
 
 def test_a_doubt_in_bf16_is_settled_in_fp32(corpus, monkeypatch):
