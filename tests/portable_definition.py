@@ -243,3 +243,44 @@ def cross_entropy(x, heads, targets, chunk):
         pieces = [fine_product(g[t : t + chunk].T, x[t : t + chunk]) for t in range(0, len(x), chunk)]
         of_heads.append(sum(pieces[1:], pieces[0]))
     return loss, [dx, *of_heads]
+
+
+# The step.
+
+
+def squared_norm(x):
+    flat = x.flatten()
+    blocks = [flat[start : start + 1024] for start in range(0, len(flat), 1024)]
+    return float(sum(total(block * block)[0].exact for block in blocks))
+
+
+def orthogonalise(x):
+    if x.shape[0] > x.shape[1]:
+        return orthogonalise(x.T).T
+    x = x / np.maximum(sqrt(total(total(x * x), 0)), F32(1e-7))
+    for _ in range(5):
+        a = product(x, x.T)
+        x = x * 3.4445 + product(a * -4.7750 + product(a, a) * 2.0315, x)
+    return x
+
+
+def update(optimizer, w, g, state, count, rate, config):
+    """The new weights. `state` is changed in place."""
+    decay, mu, (beta1, beta2) = config.wd * (w.ndim > 1), config.momentum, config.betas
+    kept, old = 1 - rate * decay, lambda name: state.get(name, np.full(w.shape, F32(0)))
+    if optimizer == "sgd":
+        d = state["momentum"] = flush(old("momentum") * mu + g) if mu else g
+    elif optimizer == "muon":
+        state["momentum"] = flush(old("momentum") * mu + g * (1 - mu))
+        d, rate = orthogonalise(state["momentum"] * mu + g * (1 - mu)), rate * 0.2 * math.sqrt(max(w.shape))
+    else:
+        c1, c2 = 1 / (1 - float(Fraction(beta1) ** count)), 1 / math.sqrt(1 - float(Fraction(beta2) ** count))
+        if optimizer == "lamb" and config.bias_correction != "moments":
+            rate, c1, c2 = rate * c1 / c2 if config.bias_correction == "lr" else rate, 1, 1
+        m = state["exp_avg"] = flush(old("exp_avg") * beta1 + g * (1 - beta1))
+        v = state["exp_avg_sq"] = flush(old("exp_avg_sq") * beta2 + g * g * (1 - beta2))
+        d = m * c1 / (sqrt(v) * c2 + config.adam_eps)
+    if optimizer == "lamb":
+        d, kept = w * decay + d, 1
+        rate *= math.sqrt(squared_norm(w) / squared_norm(d)) if squared_norm(w) and squared_norm(d) else 1
+    return flush(w * kept - d * rate)

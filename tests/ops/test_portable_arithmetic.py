@@ -10,12 +10,20 @@ import torch
 from portable_definition import F32, of
 
 from samestep.mesh.axis import Axis
+from samestep.mesh.mesh import Mesh
+from samestep.mesh.partition import Partition
+from samestep.mesh.shard import Shard
 from samestep.mesh.slices import UNSLICED, Slices
 from samestep.models.config import TransformerConfig
 from samestep.models.transformer import Transformer
 from samestep.ops.attention import Heads
 from samestep.ops.portable import PortableOps, arithmetic, attention, loss, noise, products, scalars
 from samestep.ops.reference import Ops
+from samestep.optim.base import HeldWeights
+from samestep.optim.config import OptimConfig
+from samestep.optim.schedule import learning_rate
+from samestep.optim.update import Update
+from samestep.seeds import seed_of
 
 OPS = PortableOps()
 TINIEST, HUGE = 2.0**-149, torch.finfo(torch.float32).max
@@ -196,6 +204,102 @@ def test_the_loss_is_the_definition(monkeypatch, slices, chunk, spread):
     exact, gradients = definition.cross_entropy(of(inputs[0]), list(map(of, inputs[1:])), targets, chunk)
     assert found.item() == float(exact)
     assert all(map(same, torch.autograd.grad(found, inputs), gradients))
+
+
+def test_dropout_is_the_definition():
+    torch.manual_seed(7)
+    for seed in (7, seed_of(7)):
+        kept = OPS.dropout_mask((2, 12, 7), 0.3, torch.device("cpu"))
+        assert kept.flatten().tolist() == [definition.word(i, seed) >= int(0.3 * 2**32) for i in range(168)]
+    factor = of(kept[0].float()) * (1 / (1 - 0.3))
+    check_layer(
+        lambda x: OPS.dropout(x, kept[0], 0.3), lambda x: (x * factor, lambda g: [g * factor]), awkward()
+    )
+    assert OPS.dropout_mask((100_000,), 0.3, torch.device("cpu")).float().mean() == pytest.approx(
+        0.7, abs=0.005
+    )
+
+
+def updater(ops, config, weights):
+    """A function that takes one step from summed gradients, and returns its norm and then the state by kind."""
+    partition = Partition([Shard(name, tuple(tensor.shape)) for name, tensor in weights.items()])
+    parts, master = partition.updated(0), torch.zeros(partition.numel(0))
+    update = Update(config, HeldWeights(Mesh(), partition, ops, master, master), lambda name: name == "table")
+
+    def fill(flat, tensors):
+        for part in parts:
+            part.values(flat).copy_(tensors[part.shard.name].flatten())
+        return flat
+
+    def step(gradients, rate, targets):
+        update.prepare(rate, [True] * len(parts))
+        norm = update.apply(fill(torch.zeros_like(master), gradients), *torch.tensor([1.0, targets]).double())
+        update.count([True] * len(parts))
+        state = {"weights": [(part.shard, part.values(master)) for part in parts], **update.state(parts)}
+        return norm.item(), {(kind, shard.name): flat for kind in state for shard, flat in state[kind]}
+
+    fill(master, weights)
+    return step
+
+
+OPTIMIZERS = pytest.mark.parametrize(
+    "flags",
+    [
+        {"optimizer": "adamw"},
+        {"optimizer": "muon", "clip": 0},
+        {"optimizer": "sgd"},
+        {"optimizer": "sgd", "momentum": 0.9, "clip": 0},
+        *({"optimizer": "lamb", "bias_correction": style, "clip": 0} for style in ("moments", "lr", "none")),
+    ],
+    ids=lambda flags: "-".join(map(str, flags.values())),
+)
+
+
+@OPTIMIZERS
+def test_the_update_is_the_definition(flags):
+    config = OptimConfig(**flags).resolved(10, 16, False)
+    weights = {
+        "tall": awkward(),
+        "wide": drawn(3, 5),
+        "still": torch.zeros(2, 2),
+        "table": drawn(3, 2),
+        "gain": drawn(5),
+    }
+    step, states = updater(OPS, config, weights), {name: {"weights": of(w)} for name, w in weights.items()}
+    for count, scale in enumerate([2.0**-60, 1.0, 2.0**9], 1):  # the first one's squares underflow
+        sums = {
+            name: drawn(*w.shape, seed=count, spread=9) * scale * (name != "still")
+            for name, w in weights.items()
+        }
+        norm, found = step(sums, 0.01, 7)
+        assert norm == math.sqrt(sum(Fraction(definition.squared_norm(of(g))) for g in sums.values())) / 7
+        for name, state in states.items():
+            kind = "adamw" if config.optimizer == "muon" and name in ("table", "gain") else config.optimizer
+            mean = of(sums[name]) / (7 * max(1, norm / config.clip if config.clip else 1))
+            state["weights"] = definition.update(kind, state["weights"], mean, state, count, 0.01, config)
+        assert all(same(flat, states[name][kind].flatten()) for (kind, name), flat in found.items())
+        assert not any((flat.signbit() & (flat == 0)).any() for flat in found.values())
+
+
+@OPTIMIZERS
+def test_the_update_is_near_the_reference(flags):
+    config, weights = (
+        OptimConfig(**flags).resolved(10, 16, False),
+        {"matrix": drawn(70, 30), "gain": drawn(9)},
+    )
+    steps = [updater(ops, config, weights) for ops in (OPS, Ops())]
+    for count in range(3):
+        sums = {name: drawn(*w.shape, seed=count + 1) for name, w in weights.items()}
+        (norm, found), (other_norm, wanted) = (step(sums, 0.1, 7) for step in steps)
+        assert norm == pytest.approx(other_norm, rel=1e-6)
+        torch.testing.assert_close(found, wanted, rtol=0, atol=1e-3 if config.optimizer == "muon" else 1e-6)
+
+
+def test_the_cosine_schedule_is_near_the_reference_and_ends_on_its_floor():
+    config = OptimConfig(max_lr=1.0, min_lr=0.0, warmup=3)
+    rates = [learning_rate(config, step, 50, portable=True) for step in range(1, 51)]
+    assert rates == pytest.approx([learning_rate(config, step, 50) for step in range(1, 51)], abs=1e-15)
+    assert rates[-1] == 0
 
 
 def test_the_unlikely_ids_of_a_large_vocabulary_still_get_their_gradient():
