@@ -6,13 +6,30 @@ from samestep.errors import RunError, SamestepError, UsageError
 from samestep.version import __version__
 
 if TYPE_CHECKING:
+    from samestep.run.api import load, train
     from samestep.stepper.ranks import launch
     from samestep.stepper.stepper import Stepper
     from samestep.stepper.tensors import weights_sha256
 
-__all__ = ["RunError", "SamestepError", "Stepper", "UsageError", "__version__", "launch", "weights_sha256"]
+__all__ = [
+    "RunError",
+    "SamestepError",
+    "Stepper",
+    "UsageError",
+    "__version__",
+    "launch",
+    "load",
+    "train",
+    "weights_sha256",
+]
 
-_LATE = {"Stepper": "stepper", "launch": "ranks", "weights_sha256": "tensors"}
+_LATE = {
+    "Stepper": "stepper.stepper",
+    "launch": "stepper.ranks",
+    "weights_sha256": "stepper.tensors",
+    "train": "run.api",
+    "load": "run.api",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -20,7 +37,7 @@ def __getattr__(name: str) -> Any:
     if name in _LATE:
         from importlib import import_module
 
-        return getattr(import_module(f"samestep.stepper.{_LATE[name]}"), name)
+        return getattr(import_module(f"samestep.{_LATE[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -44,7 +44,7 @@ def whole_batch_loss(model, trainer, step):
 def plain_model(spec):
     trainer = Trainer(replace(spec, config=replace(spec.config, layout=type(spec.config.layout)())), Mesh())
     trainer.initialise()
-    return hugging_face(spec.model, dict(trainer.full_weights())), trainer
+    return hugging_face(spec.model.config, dict(trainer.full_weights())), trainer
 
 
 @pytest.mark.parametrize(("ranks", "tp"), [(1, 1), (3, 1), (4, 2)])

@@ -71,7 +71,7 @@ def test_transformers_computes_what_we_do(tmp_path, corpus, monkeypatch, tokeniz
     start = prompt["input_ids"][0].tolist()
     written = theirs.generate(**prompt, max_new_tokens=8, do_sample=False)[0].tolist()
     greedy = SamplingConfig(tokens=8, temperature=0)
-    assert written == [*start, *generate(ours, start, greedy, saved.config.vocab_size, None)]
+    assert written == [*start, *generate(saved.spec, ours, start, greedy, saved.config.vocab_size)]
 
     back = find_model(str(tmp_path / "hf"))
     assert back.config == saved.config and back.tokenizer.fingerprint == saved.tokenizer.fingerprint
@@ -91,11 +91,11 @@ def test_an_empty_folder_is_filled(run, tmp_path):
 
 
 def test_a_full_disk_leaves_nothing(run, tmp_path):
-    def full(path, text):
+    def full(path):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     result = command(
-        "export", run.folder, tmp_path / "hf", patch=lambda: setattr(hf_export.files, "write_text", full)
+        "export", run.folder, tmp_path / "hf", patch=lambda: setattr(hf_export.files, "sync", full)
     )
     assert result.status == 1 and "No space" in result.err
     assert not list(tmp_path.iterdir())

@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 from helpers import command, on_two_then_three_ranks, train
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
 from samestep.data.tokenizer import ByteTokenizer
@@ -48,7 +47,8 @@ def restock(folder, change):
 def logit_gap(source, ids=IDS, dtype=torch.float32):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
     with torch.no_grad():
-        return (theirs(ids).logits - find_model(str(source)).build().to(dtype)(ids)).abs().max()
+        saved = find_model(str(source))
+        return (theirs(ids).logits - saved.spec.logits(saved.build().to(dtype), ids)).abs().max()
 
 
 @pytest.fixture(scope="module")
@@ -92,20 +92,28 @@ def test_a_tied_head_that_is_stored_too(folder, factor):
 
 
 @pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
+        {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}},
+        {"attention_bias": True},
+        {"mlp_bias": True},
+        {"hidden_act": "gelu"},
+        {"family": "Qwen3", "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+    ],
+)
+def test_what_we_would_compute_differently_goes_to_transformers(tmp_path, changes):
+    publish(tmp_path, **changes)
+    assert find_model(str(tmp_path)).spec.kind == "huggingface" and logit_gap(tmp_path) < 1e-5
+    with pytest.raises(UsageError, match="own transformer does not have"):
+        find_model(str(tmp_path), kind="transformer")
+
+
+@pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "rope_scaling.*llama3"),
-        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "rope_scaling.*linear"),
-        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, "rope_parameters.*yarn"),
-        ({"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"attention_bias": True}, "attention_bias"),
-        ({"mlp_bias": True}, "mlp_bias"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
-        ({"sliding_window": 128}, "sliding_window"),
-        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ({"model_type": "t5", "architectures": None}, "not a causal"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": "32"}, "hidden_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
@@ -113,9 +121,10 @@ def test_a_tied_head_that_is_stored_too(folder, factor):
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "has the tensor model.layers.1"),
         ({"tie_word_embeddings": False}, "lacks the tensor lm_head"),
+        ({"mlp_bias": True}, "lacks the tensor model.layers.0.mlp.down_proj.bias"),
     ],
 )
-def test_what_we_would_compute_differently_is_refused_by_name(folder, changes, named):
+def test_a_config_that_does_not_fit_is_refused_by_name(folder, changes, named):
     configure(folder, **changes)
     with pytest.raises(UsageError, match=named):
         find_model(str(folder))
@@ -142,28 +151,24 @@ def test_weights_that_cannot_be_used(folder):
 def test_the_hub_is_asked_only_for_what_is_needed(tmp_path, monkeypatch):
     snapshot, asked = publish(tmp_path / "abc", shard="40KB"), []
 
-    def download(name, file, revision=None):
-        asked.append(file)
-        if name == "someone/offline":
-            raise LocalEntryNotFoundError(file)
-        if not (snapshot / file).exists():
-            raise EntryNotFoundError(file)
-        return str(snapshot / file)
+    def download(name, allow_patterns, **options):
+        asked.extend(path.name for each in allow_patterns for path in snapshot.glob(each))
+        return str(snapshot)
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.chdir(tmp_path)
+    (snapshot / "pytorch_model.bin").touch()
+    (snapshot / "modeling.py").touch()
     assert find_model("someone/model").config.dim == 32
-    assert {path.name for path in snapshot.glob("model-*")} < set(asked)
-    with pytest.raises(UsageError, match="cannot be reached"):
-        find_model("someone/offline")
+    assert {path.name for path in snapshot.iterdir()} - set(asked) == {"pytorch_model.bin", "modeling.py"}
 
     asked.clear()
-    configure(snapshot, mlp_bias=True)
-    with pytest.raises(UsageError, match="mlp_bias"):
+    configure(snapshot, quantization_config={"bits": 4})
+    with pytest.raises(UsageError, match="quantized"):
         find_model("someone/model")
     with pytest.raises(UsageError, match="does not exist"):
         find_model("abc/mistyped")
-    assert asked == ["config.json"]
+    assert not any("safetensors" in name for name in asked)
 
 
 def test_fine_tuning_replays_and_resumes_without_its_source(folder, corpus, tmp_path):

@@ -1,5 +1,4 @@
 import shutil
-import types
 
 import pytest
 import torch
@@ -20,9 +19,12 @@ class Scripted(torch.nn.Linear):
 
     def __init__(self, script, seq=16):
         super().__init__(1, 1)
-        self.script, self.config, self.calls = iter(script), types.SimpleNamespace(seq=seq), []
+        self.script, self.seq, self.calls = iter(script), seq, []
 
-    def extend(self, ids, cache):
+    def write(self, *args, **options):
+        return generate(self, self, *args, **options)  # it is its own ModelSpec
+
+    def extend(self, model, ids, cache):
         cache["length"] = cache.get("length", 0) + ids.shape[1]
         self.calls.append((ids.shape[1], cache["length"]))
         return 100.0 * torch.eye(10)[next(self.script, 0)][None]
@@ -30,7 +32,8 @@ class Scripted(torch.nn.Linear):
 
 @pytest.mark.parametrize("which", ["run", "equilibrium_run"])
 def test_the_cache_draws_what_whole_passes_would(which, request):
-    model = find_model(str(request.getfixturevalue(which).folder)).build()
+    saved = find_model(str(request.getfixturevalue(which).folder))
+    model = saved.build()
     seq, config = model.config.seq, SamplingConfig(tokens=40, temperature=0.05, seed=3)
     context, expected, generator = [5, 9, 7], [], torch.Generator().manual_seed(3)
     with torch.no_grad():
@@ -39,20 +42,20 @@ def test_the_cache_draws_what_whole_passes_would(which, request):
             expected.append(int(torch.multinomial(chances, 1, generator=generator)))
             context = [*context, expected[-1]]
             context = context[-(seq * 3 // 4) :] if len(context) > seq else context
-    assert list(generate(model, [5, 9, 7], config, 256, None)) == expected
+    assert list(generate(saved.spec, model, [5, 9, 7], config, 256)) == expected
 
 
 @pytest.mark.parametrize("seq", [1, 2, 64])
 def test_work_a_token_stays_bounded_past_the_context(seq):
     model = Scripted([], seq)
-    assert len(list(generate(model, [1] * 100, SamplingConfig(tokens=500), 10, None))) == 500
+    assert len(list(model.write([1] * 100, SamplingConfig(tokens=500), 10))) == 500
     assert max(seen for _, seen in model.calls) == seq
     assert sum(brought for brought, _ in model.calls) < 4 * 500 + seq
 
 
 def test_the_end_of_text_stops_it_and_spare_rows_are_never_drawn():
-    assert list(generate(Scripted([3, 4, 7, 5]), [1], SamplingConfig(), 10, eos_id=7)) == [3, 4]
-    assert set(generate(Scripted([9] * 200), [1], SamplingConfig(tokens=200), 4, None)) == {0, 1, 2, 3}
+    assert list(Scripted([3, 4, 7, 5]).write([1], SamplingConfig(), 10, stops={2, 7})) == [3, 4]
+    assert set(Scripted([9] * 200).write([1], SamplingConfig(tokens=200), 4)) == {0, 1, 2, 3}
 
 
 @pytest.mark.parametrize(

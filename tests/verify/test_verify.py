@@ -195,8 +195,11 @@ def test_only_the_named_layout_may_exceed_memory(corpus, monkeypatch):
 
 
 def test_other_first_weights(corpus, monkeypatch):
-    initial = assemble.initial
-    monkeypatch.setattr(assemble, "initial", lambda spec, *rest: initial(spec, *rest) * spec.ranks)
+    def scaled(spec, *args, build=assemble.build, **options):
+        module, first = build(spec, *args, **options)
+        return module, lambda name: first(name) * spec.ranks
+
+    monkeypatch.setattr(assemble, "build", scaled)
     finding = briefly(corpus).rows[2].finding
     assert (finding.cause, finding.step) == ("initial-weights", 0)
 

@@ -30,18 +30,22 @@ def weights_sha256(tensors: Tensors) -> str:
 
 
 def write_weights(
-    path: Path, shapes: Shapes, tensors: Tensors, metadata: Callable[[str], dict[str, str]]
+    path: Path,
+    shapes: Shapes,
+    tensors: Tensors,
+    metadata: Callable[[str], dict[str, str]],
+    dtype: torch.dtype = torch.float32,
 ) -> str:
-    """Write fp32 tensors as they come, and return their hash. `metadata` is a function of that hash."""
-    like = {name: torch.empty(shapes[name], dtype=torch.float32, device="meta") for name in sorted(shapes)}
+    """Write tensors as they come, and return their hash. `metadata` is a function of that hash."""
+    like = {name: torch.empty(shapes[name], dtype=dtype, device="meta") for name in sorted(shapes)}
     digest = hashlib.sha256()
     with files.replacing(path) as draft, draft.open("wb") as file:
         file.seek(len(header_for(like, metadata(digest.hexdigest()))))  # any hash takes the same room
         for expected, (name, tensor) in zip(like, tensors, strict=True):
             assert (name, tensor.shape) == (expected, like[expected].shape)
-            data = bytes_of(tensor.float())
-            digest.update(data)
-            file.write(data)
+            stored = tensor.to(dtype)
+            digest.update(bytes_of(stored.float()))
+            file.write(bytes_of(stored))
         file.seek(0)
         file.write(header_for(like, metadata(digest.hexdigest())))
     return digest.hexdigest()

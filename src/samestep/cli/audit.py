@@ -32,6 +32,8 @@ class Options:
     """Where the corpus is on this machine. Default: where the run had it."""
     init: str | None = None
     """Where the run's first weights are on this machine."""
+    model: str | None = None
+    """FILE.py:NAME, for a run that was trained with --model. A stored run never runs code by itself."""
     ranks: int | None = None
     """Processes in all. Default: one for each GPU or core that a step can keep busy."""
     tp: int | None = None

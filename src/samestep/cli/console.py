@@ -1,8 +1,10 @@
 """Plain lines for people. Users' text passes through here, so it cannot steer the terminal."""
 
 import contextlib
+import itertools
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any, TextIO
 
 # Control characters but for tab and newline, direction overrides, and bytes that were not text.
@@ -48,6 +50,19 @@ def _line(text: str, stream: TextIO) -> None:
 def say(text: str = "") -> None:
     """A result, on standard output."""
     _line(text, sys.stdout)
+
+
+def stream(pieces: Iterable[str], opening: str = "") -> str:
+    """A result that is shown as it comes, as one line or more. Returns the pieces joined."""
+    shown = []
+    try:
+        for piece in itertools.chain([opening], pieces):
+            shown.append(piece)
+            sys.stdout.write(printable(piece))
+            sys.stdout.flush()
+    finally:
+        say()
+    return "".join(shown[1:])
 
 
 def note(text: str) -> None:

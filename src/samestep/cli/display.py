@@ -1,5 +1,6 @@
 """What `samestep train` shows: the plan, the progress and the result."""
 
+import math
 import os
 import shlex
 import sys
@@ -8,10 +9,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from samestep.cli import console
+from samestep.data.conversations import Conversations
 from samestep.mesh import hardware
 from samestep.mesh.rendezvous import current_job
 from samestep.mesh.tree import split_evenly
-from samestep.models.config import TransformerConfig
 from samestep.run import assemble
 from samestep.run.listener import Listener
 from samestep.run.memory import estimate
@@ -44,6 +45,8 @@ def _show_data(spec: RunSpec) -> None:
         _line("train on", f"{source.describe()}; {share}{epochs:.3g} epochs")
     for text in [source.describe() for source in spec.data.validation] or ["nothing"]:
         _line("validate", text)
+    if isinstance(first := phase.sources[0], Conversations):
+        _line("sample", first.sample(spec.corpus.tokenizer).replace("\n", "\n" + " " * 11))
     if skipped := spec.recipe["skip_steps"]:
         _line("skip steps", ", ".join(map(str, skipped)))
     if spec.parent and (step := spec.parent["step"]) < steps:
@@ -56,13 +59,15 @@ def _show_data(spec: RunSpec) -> None:
 def show_spec(spec: RunSpec, memory: bool) -> None:
     config, model, layout = spec.config, spec.model, spec.config.layout
     _show_data(spec)
-    shape = f"width {model.dim}, {_count(model.heads, 'head')}, context {model.seq}"
-    if isinstance(model, TransformerConfig):
-        _line("model", f"{_count(model.layers, 'layer')}, {shape}, ffn {model.ffn}")
-    else:
-        _line("model", f"equilibrium transformer by {config.step.rule}, {shape}")
-    core, embedding = assemble.parameter_counts(assemble.skeleton(spec))
+    _line("model", model.summary() + f", by {config.step.rule}" * (not model.backpropagates))
+    core, embedding = assemble.parameter_counts(spec.model)
     _line("parameters", f"{core:,} core + {embedding:,} embedding = {core + embedding:,} total")
+    if model.lora:
+        trained = sum(map(math.prod, model.stored_shapes().values()))
+        _line(
+            "lora",
+            f"rank {model.lora.rank} on {_count(len(model.lora.layers), 'layer')}: {trained:,} of those are trained",
+        )
     precision = "bf16" if config.kernels.bf16 else "fp32"
     update = f"{config.update.optimizer} at {config.update.max_lr:g}"
     _line("recipe", f"{_count(config.step.steps, 'step')}, {update}, {precision}, seed {config.step.seed}")
@@ -208,4 +213,5 @@ def show_summary(spec: RunSpec, summary: Mapping[str, Any]) -> None:
         console.say(
             f"Stopped{cause} and saved after step {summary['step']} of {summary['steps']}. Continue with:"
         )
-        console.say(f"  {shlex.join(['samestep', 'train', '--out', str(spec.out), '--resume'])}")
+        code = ["--model", spec.config.model.model] if spec.config.model.model else []
+        console.say(f"  {shlex.join(['samestep', 'train', '--out', str(spec.out), '--resume', *code])}")

@@ -9,15 +9,14 @@ import tyro
 
 from samestep.cli import console
 from samestep.cli.parse import parse
+from samestep.cli.stored_model import StoredModel
 from samestep.run.score_config import ScoreConfig
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(StoredModel):
     """Measure a model's loss, perplexity and bits per byte."""
 
-    run: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")]
-    """A run folder, RUN/best, a checkpoint, the path that --ckpt named, or a Hugging Face folder or name."""
     corpus: Annotated[tuple[str, ...], tyro.conf.Positional, tyro.conf.arg(metavar="CORPUS ...")] = ()
     """Files, folders or globs. With none, the run's own validation split."""
     json: bool = False
@@ -28,15 +27,12 @@ class Options:
 def main(argv: Sequence[str]) -> int:
     options = parse(Options, argv, "eval")
     from samestep.mesh.rendezvous import current_job
-    from samestep.models.locate import find_model
     from samestep.run.score import score
 
     job = current_job()
     first = job is None or job.rank == 0
     note = console.note if first else lambda text: None
-    saved = find_model(options.run, note, console.warn)
-    note(f"loaded {saved.origin}")
-    result = score(saved, options.corpus, options.measure, note)
+    result = score(options.open(note), options.corpus, options.measure, note)
     if first and options.json:
         console.say(json.dumps(result, indent=2))
     elif first:

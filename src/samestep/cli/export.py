@@ -9,25 +9,32 @@ import tyro
 
 from samestep.cli import console
 from samestep.cli.parse import parse
+from samestep.cli.stored_model import StoredModel
+from samestep.errors import require
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(StoredModel):
     """Write a model and its tokenizer as a folder that Hugging Face transformers loads."""
 
-    run: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")]
-    """A run folder for its last checkpoint, RUN/best, a checkpoint, or the path that --ckpt named."""
     dir: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="DIR")]
     """A new or empty folder."""
+    bf16: bool = False
+    """Round the weights to bf16, which halves the files."""
+    shard_gb: float = 5.0
+    """Split the weights into files of at most this many gigabytes."""
+    adapter: bool = False
+    """Of a --lora run, write only the adapter, for PEFT. Default: the merged model."""
 
 
 def main(argv: Sequence[str]) -> int:
     options = parse(Options, argv, "export")
-    from samestep.models.hf_export import export
-    from samestep.models.locate import find_model
+    require(options, ("shard_gb",), lambda value: value > 0, "above 0")
+    import torch
 
-    saved = find_model(options.run, console.note, console.warn)
-    console.note(f"loaded {saved.origin}")
-    architecture, sha256 = export(saved, options.dir)
-    console.say(f"wrote {options.dir}: {architecture}, weights sha256 {sha256}")
+    from samestep.models.hf_export import Form, export
+
+    form = Form(torch.bfloat16 if options.bf16 else torch.float32, options.shard_gb * 1e9, options.adapter)
+    what, sha256 = export(options.open(), options.dir, form, console.warn)
+    console.say(f"wrote {options.dir}: {what}, weights sha256 {sha256}")
     return 0

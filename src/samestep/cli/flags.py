@@ -10,7 +10,7 @@ import tyro
 
 from samestep.cli.parse import parse
 from samestep.config.file import ALIASES, TYPES, read_config
-from samestep.config.flags import SECTIONS, Settings, TrainConfig
+from samestep.config.flags import SECTIONS, Settings
 from samestep.config.overlay import overlay
 from samestep.config.presets import PRESETS
 from samestep.data.tokenizer import looks_like_tokenizer
@@ -60,7 +60,7 @@ def parse_training(own: type[T], argv: Sequence[str], command: str) -> tuple[T, 
     options: Any = parse(everything, argv, command)
 
     named = {_name(each) for each in argv if each.startswith("--")}
-    values = TrainConfig.settings(options)
+    values = {name: value for section in SECTIONS for name, value in vars(getattr(options, section)).items()}
     flags = {name: values[name] for name in TYPES if named & {name, f"no_{name}"}}
     inputs = list(options.inputs)
     if inputs and looks_like_tokenizer(inputs[0]):

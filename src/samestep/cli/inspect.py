@@ -29,6 +29,10 @@ class Options:
     """Processes to replay on. Default: as for training."""
     corpus: tuple[str, ...] = ()
     """Where the run's corpus is, if it has moved."""
+    init: str | None = None
+    """Where the run's --init model is, if it has moved."""
+    model: str | None = None
+    """FILE.py:NAME, for a run that was trained with --model."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -39,7 +43,7 @@ def main(argv: Sequence[str]) -> int:
     job = current_job()
     flags = {
         name: getattr(options, name)
-        for name in ("ranks", "corpus")
+        for name in ("ranks", "corpus", "init", "model")
         if getattr(options, name) not in (None, ())
     }
     if job and job.rank:

@@ -19,6 +19,7 @@ COMMANDS = {
     "check": "compare your own distributed script with a single process",
     "eval": "measure a model's loss on a corpus",
     "sample": "write text with a model",
+    "chat": "talk to a chat model",
     "export": "write a folder that transformers loads",
     "inspect": "show one step's rows, losses and gradients",
     "report": "plot runs on one HTML page",

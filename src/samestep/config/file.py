@@ -50,10 +50,10 @@ def _converted(value: Any, hint: Any) -> Any:
 
 def _entries(document: Mapping[str, Any], path: Path) -> Iterator[tuple[str, Any]]:
     for key, value in document.items():
-        if not isinstance(value, dict) or key in TYPES:
-            yield key, value
-        elif key in SECTIONS:
+        if isinstance(value, dict) and key in SECTIONS:
             yield from value.items()
+        elif not isinstance(value, dict) or key in TYPES:
+            yield key, value
         else:
             raise UsageError(f"{path}: unknown section [{key}]; the sections are {', '.join(SECTIONS)}")
 
@@ -103,7 +103,7 @@ def _settings(document: Mapping[str, Any], path: Path) -> Settings:
             if name in ("out", "resume", "stop_after", "preset", "config", "dry_run", "from"):
                 raise UsageError(f"{path}: give {key!r} on the command line, as {flag(name)}")
             close = difflib.get_close_matches(name.lower(), TYPES, 1)
-            hint = f"did you mean {close[0]!r}?" if close else "`samestep train --help` lists them"
+            hint = f"did you mean {close[0]!r}?" if close else "`samestep train --help-all` lists them"
             raise UsageError(f"{path}: unknown key {key!r}; {hint}")
         if name in settings:
             raise UsageError(f"{path}: {name} is set twice; keep one")

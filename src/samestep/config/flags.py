@@ -7,9 +7,9 @@ from typing import Any, Literal
 from samestep.config.length import parse_tokens
 from samestep.config.record import Record, phase_at
 from samestep.data.config import DataConfig
-from samestep.eqprop.config import EqpropConfig
 from samestep.errors import require
 from samestep.models.config import ModelConfig
+from samestep.models.kinds import OWN_SECTIONS, RULES, implied_kind
 from samestep.optim.config import OptimConfig
 
 Settings = dict[str, Any]  # flags by their underscore names, which are unique across sections
@@ -37,8 +37,8 @@ class StepConfig:
     """Pieces that heads, feed-forward columns and the vocabulary are computed in. Default: --tp."""
     seed: int = 0
     """Decides the initial weights, the order of the data and all noise."""
-    rule: Literal["backprop", "eqprop", "adjoint", "bptt"] = "backprop"
-    """How gradients are made. The last three train the equilibrium transformer."""
+    rule: Literal[RULES] = RULES[0]  # type: ignore[valid-type]
+    """How gradients are made. Every rule but the first brings its own kind of model."""
 
     def __post_init__(self) -> None:
         counts = ("steps", "batch", "accum_steps", "micro_batch", "slices")
@@ -144,7 +144,7 @@ class TrainConfig:
     kernels: KernelConfig = field(default_factory=KernelConfig)
     layout: LayoutConfig = field(default_factory=LayoutConfig)
     output: OutputConfig = field(default_factory=OutputConfig)
-    eqprop: EqpropConfig = field(default_factory=EqpropConfig)
+    own: Mapping[str, Any] = field(default_factory=dict)  # the sections that kinds of model add, by name
     record: Record = field(default_factory=Record)  # no flags: only a config.toml has these
 
     @staticmethod
@@ -154,7 +154,12 @@ class TrainConfig:
             for section, cls in SECTIONS.items()
         }
         record = {each.name: settings[each.name] for each in fields(Record) if each.name in settings}
-        return TrainConfig(**sections, record=Record(**record))
+        own = {section: sections.pop(section) for section in OWN_SECTIONS}
+        return TrainConfig(**sections, own=own, record=Record(**record))
+
+    @property
+    def kind(self) -> str:
+        return self.model.kind or implied_kind({"rule": self.step.rule, "model": self.model.model})
 
     def at(self, step: int) -> "TrainConfig":
         """The config under which this step is taken, which differs if the run was changed after it."""
@@ -164,13 +169,16 @@ class TrainConfig:
     def settings(self, *sections: str) -> Settings:
         """The flags of these sections, or of all."""
         return {
-            name: getattr(getattr(self, section), name)
+            name: getattr(self.own[section] if section in OWN_SECTIONS else getattr(self, section), name)
             for section in sections or SECTIONS
             for name in names_in(section)
         }
 
 
-SECTIONS: dict[str, Any] = {each.name: each.type for each in fields(TrainConfig) if each.type is not Record}
+SECTIONS: dict[str, Any] = {
+    each.name: each.type for each in fields(TrainConfig) if each.name not in ("own", "record")
+}
+SECTIONS |= OWN_SECTIONS
 
 
 def names_in(section: str) -> list[str]:

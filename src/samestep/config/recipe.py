@@ -7,15 +7,17 @@ from typing import Any
 from samestep.config.flags import Settings, TrainConfig
 from samestep.config.resolve import unused_by
 from samestep.errors import UsageError, flag
+from samestep.models.kinds import OWN_SECTIONS
 from samestep.ops import portable
 from samestep.report.metrics import FINGERPRINTS
 
+OPTIONAL = ("kind", "model_args", "lora", "lora_alpha", "lora_targets")  # in a recipe only where they are set
 FROM_SEED = "seed"  # the `init` of a run that has no --init
 
 
 def recipe_of(config: TrainConfig) -> Settings:
     """Of a resolved config, as JSON values. A RunSpec adds the fingerprints of the corpus and the tokenizer."""
-    recipe = config.settings("model", "step", "update", "eqprop")
+    recipe = config.settings("model", "step", "update", *OWN_SECTIONS)
     recipe |= {name: getattr(config.kernels, name) for name in ("ops", "bf16", "flash", "compile")}
     recipe["ops"] = recipe["ops"] or "tuned"
     if config.kernels.portable:
@@ -26,7 +28,8 @@ def recipe_of(config: TrainConfig) -> Settings:
     recipe["earlier"] = config.record.earlier
     # The first weights count by their fingerprint, as the corpus does, wherever they were stored.
     recipe["init"] = config.record.init_sha256 if config.model.init else FROM_SEED
-    left_out = unused_by(config.step.rule) | {"accum_steps", "tokens", "epochs"}
+    left_out = unused_by(config.kind) | {name for name in OPTIONAL if not recipe[name]}
+    left_out |= {"model", "accum_steps", "tokens", "epochs"}
     if not recipe["init"]:  # a run that began before fingerprints were kept
         left_out |= {"init"}
     return json.loads(json.dumps({name: value for name, value in recipe.items() if name not in left_out}))
@@ -35,6 +38,7 @@ def recipe_of(config: TrainConfig) -> Settings:
 def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     """A phrase for each field that both have and that differs."""
     before = {"weights": [], "skip_steps": [], **before}  # as in runs from before there were such flags
+    before, after = ({**dict.fromkeys(OPTIONAL), **each} for each in (before, after))
     return [
         f"the {name} has changed"
         if name in FINGERPRINTS

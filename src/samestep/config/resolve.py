@@ -10,38 +10,33 @@ from samestep.errors import UsageError, flag
 from samestep.mesh import hardware
 from samestep.mesh.rendezvous import current_job
 from samestep.models.config import divisors
+from samestep.models.kinds import KINDS, OWN_SECTIONS, spec_class
 from samestep.ops.choose import missing_compiler
 
-NOT_FOR_EQUILIBRIUM = {
-    "bf16": "the gradient is a small difference between two states, which bf16 rounds away",
-    "tp": "its one block is not sliced; use more --ranks instead",
-    "slices": "its one block is not sliced",
-    "dropout": "noise would leave it no fixed point",
-    "compile": "its solvers branch on their data",
-    "recompute": "it keeps no activations to recompute",
-    "flash": "use --sdpa for fused attention",
-    **dict.fromkeys(("layers", "ffn", "kv_heads"), "it has one block, sized by --dim and --heads"),
-    **dict.fromkeys(("tie", "rope_theta", "norm_eps"), "its block has no such part"),
-}
-HARMLESS = {"bf16": False, "tp": 1, "slices": 1, "dropout": 0, "layers": 1} | dict.fromkeys(
-    ("compile", "recompute", "flash", "tie"), False
-)
 # Tokens in a default micro-batch: at most, and at least while more ranks could use one; and how many ranks.
 MICRO_BATCH = {"cpu": (1024, 512, 4), "cuda": (16384, 4096, 8), "portable": (4096, 512, 4)}
 
 
-def unused_by(rule: str) -> frozenset[str]:
-    return frozenset(names_in("eqprop") if rule == "backprop" else NOT_FOR_EQUILIBRIUM)
+def unused_by(kind: str) -> frozenset[str]:
+    """The flags that mean nothing to this kind of model, among them those of other kinds."""
+    theirs = (
+        name for section in OWN_SECTIONS.keys() - KINDS[kind].sections.keys() for name in names_in(section)
+    )
+    return frozenset([*theirs, *spec_class(kind).unused])
 
 
-def refuse_unused(given: Settings, rule: str) -> None:
-    for name in sorted(unused_by(rule) & given.keys()):
-        if rule == "backprop":
-            raise UsageError(
-                f"{flag(name)} has no effect under --rule backprop; add --rule eqprop or leave it out"
+def refuse_unused(given: Settings, kind: str) -> None:
+    spec = spec_class(kind)
+    for name in sorted(unused_by(kind) & given.keys()):
+        if name not in spec.unused:
+            rule = next(
+                each.rules[0] for each in KINDS.values() if any(name in names_in(s) for s in each.sections)
             )
-        if name not in HARMLESS or given[name] != HARMLESS[name]:
-            raise UsageError(f"--rule {rule} cannot take {flag(name)}: {NOT_FOR_EQUILIBRIUM[name]}")
+            raise UsageError(
+                f"{flag(name)} has no effect under --rule {KINDS[kind].rules[0]}; add --rule {rule} or leave it out"
+            )
+        if name not in spec.pinned or given[name] != spec.pinned[name]:
+            raise UsageError(f"a model of kind {kind} cannot take {flag(name)}: {spec.unused[name]}")
 
 
 def default_micro_batch(sequences: int, seq: int, activations: int, device: str) -> int:
@@ -72,14 +67,18 @@ def _kernels(config: TrainConfig, device: str, warn: Callable[[str], None]) -> t
             warn(f"running on torch's own kernels, which are slower: ours need a C compiler, and {missing}")
             ops = "reference"
     ops = ops or "tuned"
-    usual = device == "cuda" and ops != "reference" and config.step.rule == "backprop" and not missing
+    usual = device == "cuda" and ops != "reference" and spec_class(config.kind).tuned and not missing
     return ops, usual if compiled is None else compiled
 
 
 def _refuse_unportable(config: TrainConfig) -> None:
     own = "it has its own arithmetic, in fp32 and integers"
     for what, given, why in [
-        (f"--rule {config.step.rule}", config.step.rule != "backprop", "it defines only our transformer"),
+        (
+            f"a model of kind {config.kind}",
+            not spec_class(config.kind).tuned,
+            "it defines only our transformer",
+        ),
         ("--bf16", config.kernels.bf16, own),
         ("--flash", config.kernels.flash, own),
     ]:
@@ -89,12 +88,13 @@ def _refuse_unportable(config: TrainConfig) -> None:
 
 def resolve(config: TrainConfig, warn: Callable[[str], None]) -> TrainConfig:
     """Fill in every default of the recipe. None may depend on the layout, but for `slices`."""
+    config = replace(
+        TrainConfig.of(config.settings() | dict(spec_class(config.kind).pinned)), record=config.record
+    )
     model, step, kernels = config.model, config.step, config.kernels
     if kernels.portable:
         _refuse_unportable(config)
         kernels = replace(kernels, bf16=False, flash=False)
-    if step.rule != "backprop":
-        model, kernels = replace(model, layers=1), replace(kernels, bf16=False, flash=False)
     model = model.resolved(warn)
     assert model.dim and model.kv_heads and model.ffn
     device = hardware.device_type(kernels.device)
@@ -114,6 +114,8 @@ def resolve(config: TrainConfig, warn: Callable[[str], None]) -> TrainConfig:
             f"{'--slices' if step.slices else '--tp'} {slices} must divide the {model.kv_heads} key and value "
             f"heads and be at most --ffn {model.ffn}; choose from {divisors(model.kv_heads)}"
         )
+    if model.lora and slices > 1:
+        raise UsageError("--lora cannot take --tp or --slices; --zero 3 shards the frozen weights instead")
     if slices % tp:
         raise UsageError(
             f"--tp {tp} must divide the recipe's --slices {slices}; choose from {divisors(slices)}"
@@ -125,7 +127,7 @@ def resolve(config: TrainConfig, warn: Callable[[str], None]) -> TrainConfig:
         config,
         model=model,
         step=replace(step, slices=slices, micro_batch=min(micro_batch, step.sequences)),
-        update=config.update.resolved(step.steps, model.dim, pretrained=model.init is not None),
+        update=config.update.resolved(step.steps, model.dim, pretrained=bool(model.init) and not model.lora),
         kernels=replace(kernels, ops=ops, bf16=bf16, flash=flash, compile=compiled),
     )
 

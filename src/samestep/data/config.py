@@ -19,6 +19,10 @@ class DataConfig:
     """The text files' encoding. Default: UTF-8, or what a byte-order mark says."""
     text_field: str = "text"
     """The field or column that holds a record's text. '' reads JSON and CSV files as plain text."""
+    chat: bool | None = None
+    """The records are conversations. Default: if the first is one, and has no text field."""
+    chat_template: str | None = None
+    """chatml, plain, a .jinja file, or a model to take it from. Default: that of --init."""
     val_tokens: int | None = None
     """Tokens to validate on; 0 for none. Default: all of --val, or the last tenth, at most 2**20."""
     val: tuple[str, ...] = ()

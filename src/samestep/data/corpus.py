@@ -128,7 +128,7 @@ def prepare(
         notify("no corpus given: using Python's own reference text (pydoc_data.topics)")
     text = Text([source for sources in selection.training for source in sources])
     held_out = [source for sources in selection.validation.values() for source in sources]
-    tokenizer = tokenizer or _tokenizer(config, text, held_out, bpe_size, notify)
+    tokenizer = tokenizer or tokenizer_for(config, text, held_out, bpe_size, notify)
     kinds = [source.kind for source in text.sources]
     if "tokens" in kinds and isinstance(tokenizer, ByteTokenizer):
         notify(
@@ -158,7 +158,7 @@ def short_names(arguments: Sequence[str]) -> list[str]:
     return list(arguments)
 
 
-def _tokenizer(
+def tokenizer_for(
     config: DataConfig, text: Text, held_out: list[Source], bpe_size: int | None, notify: Notify
 ) -> Tokenizer:
     """Load it, or make bpe:N or char. Those have cache entries of their own, so they are made once."""

@@ -14,20 +14,6 @@ def is_name(spec: str) -> bool:
     )
 
 
-def why_not(error: Exception, file: str) -> str:
-    """Why a model's `file` did not come, in a user's terms."""
-    from huggingface_hub import errors
-
-    reasons = {  # subclasses first
-        errors.GatedRepoError: "its owner restricts access; accept the terms on its page and run `hf auth login`",
-        errors.RepositoryNotFoundError: "there is no public model of that name",
-        errors.LocalEntryNotFoundError: "the hub cannot be reached or refuses it, and the local cache has no copy",
-        errors.EntryNotFoundError: f"that model has no {file}",
-    }
-    first_line = str(error).strip().partition("\n")[0]
-    return next((reason for kind, reason in reasons.items() if isinstance(error, kind)), first_line)
-
-
 def download(name: str, *patterns: str) -> Path:
     """The folder in the hub's local cache that has the model's files which match, all of one revision."""
     from huggingface_hub import snapshot_download, utils

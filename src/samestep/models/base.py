@@ -1,7 +1,7 @@
-"""What the trainer, the model files and the sampler ask of a language model."""
+"""What a `ModelSpec` expects by default of a network that samestep initialises itself."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,6 @@ from torch import Tensor, nn
 class LanguageModel(nn.Module, ABC):
     """Built from one frozen dataclass of JSON values, with parameters left uninitialised."""
 
-    kind: ClassVar[str]
     config: Any  # has at least `vocab_size` and `seq`
 
     @abstractmethod

@@ -1,16 +1,21 @@
 """`--compile`: one graph for each kind of block, or of slice."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
+from torch import nn
 
 from samestep.models.transformer import Attention, Block, FeedForward, Transformer
+from samestep.ops.reference import Ops
 
 
-def _for_training(function: Callable[..., Any], compiled: Callable[..., Any]) -> Callable[..., Any]:
-    # Evaluation is too short to pay for graphs of its own.
-    return lambda *args, **kwargs: (compiled if torch.is_grad_enabled() else function)(*args, **kwargs)
+def compile_method(module: nn.Module, name: str, ops: Ops) -> None:
+    """For training only: evaluation is too short to pay for graphs of its own."""
+    function = getattr(module, name)
+    compiled = ops.compile(function)
+    setattr(
+        module,
+        name,
+        lambda *args, **kwargs: (compiled if torch.is_grad_enabled() else function)(*args, **kwargs),
+    )
 
 
 def compile_blocks(model: Transformer, sliced: bool) -> None:
@@ -18,9 +23,4 @@ def compile_blocks(model: Transformer, sliced: bool) -> None:
     methods: dict[type, str] = {Attention: "attend", FeedForward: "forward"} if sliced else {Block: "forward"}
     for module in model.modules():
         if name := methods.get(type(module)):
-            function = getattr(module, name)
-            setattr(module, name, _for_training(function, model.ops.compile(function)))
-
-
-def require_compiler(device: str) -> None:
-    """`config.resolve` has checked this."""
+            compile_method(module, name, model.ops)

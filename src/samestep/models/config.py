@@ -2,8 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Literal
 
-from samestep.errors import UsageError, require
+from samestep.errors import UsageError, flag, require
+from samestep.models.kinds import KINDS
+
+# The fields of TransformerConfig that no flag sets: they come with an --init model.
+INHERITED = ("qkv_bias", "rope_scaling")
+NEEDS = {"lora": "init", "lora_alpha": "lora", "lora_targets": "lora", "model_args": "model"}
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,8 @@ class TransformerConfig:
     tie: bool = True
     rope_theta: float = 10_000.0
     norm_eps: float = 1e-6
+    qkv_bias: bool = False  # as in Qwen2
+    rope_scaling: tuple[float, ...] = ()  # as in Llama 3: see `ops.attention.rotary`
 
 
 @dataclass(frozen=True)
@@ -55,12 +63,29 @@ class ModelConfig:
     """Rows of the embedding. Default: as many as the tokenizer needs."""
     init: str | None = None
     """Start from these weights: a run, a model file, a Hugging Face folder or name."""
+    lora: int | None = None
+    """Freeze the --init model, and train adapters of this rank."""
+    lora_alpha: float | None = None
+    """The adapters are scaled by this over their rank. Default: twice the rank."""
+    lora_targets: tuple[str, ...] | None = None
+    """The linear layers to adapt, by the ends of their names, such as q_proj. Default: all but the head."""
+    model: str | None = None
+    """FILE.py:NAME, your own nn.Module or a function that makes one. It is called with vocab_size=."""
+    model_args: tuple[str, ...] | None = None
+    """More arguments for --model, each as KEY=VALUE."""
+    kind: Literal[tuple(KINDS)] | None = None  # type: ignore[valid-type]
+    """Who builds the network. Default: as --rule, --model and --init imply."""
 
     def __post_init__(self) -> None:
-        sizes = ("dim", "heads", "kv_heads", "head_dim", "layers", "ffn", "seq", "vocab_size")
+        sizes = ("dim", "heads", "kv_heads", "head_dim", "layers", "ffn", "seq", "vocab_size", "lora")
         require(self, sizes, lambda value: value >= 1, "at least 1")
         require(self, ("dropout",), lambda value: 0 <= value < 1, "at least 0 and below 1")
-        require(self, ("rope_theta", "norm_eps"), lambda value: value > 0, "above 0")
+        require(self, ("rope_theta", "norm_eps", "lora_alpha"), lambda value: value > 0, "above 0")
+        for name, needed in NEEDS.items():
+            if getattr(self, name) and not getattr(self, needed):
+                raise UsageError(
+                    f"{flag(name)} has no effect without {flag(needed)}; add that, or leave it out"
+                )
 
     def resolved(self, warn: Callable[[str], None]) -> "ModelConfig":
         """With every size filled in. Only a model from --init may have a width other than the product."""
@@ -96,7 +121,10 @@ class ModelConfig:
                 f"--kv-heads {kv_heads} does not divide {heads} heads; choose from {divisors(heads)}"
             )
         ffn = self.ffn or -(-dim * 8 // 96) * 32
-        return replace(self, dim=dim, heads=heads, head_dim=head_dim, kv_heads=kv_heads, ffn=ffn)
+        alpha = self.lora_alpha or (2.0 * self.lora if self.lora else None)
+        return replace(
+            self, lora_alpha=alpha, dim=dim, heads=heads, head_dim=head_dim, kv_heads=kv_heads, ffn=ffn
+        )
 
 
 def divisors(number: int) -> str:

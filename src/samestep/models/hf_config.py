@@ -1,4 +1,4 @@
-"""Our transformer's shape as the config.json of Hugging Face's Llama or Qwen3, in both directions."""
+"""Our transformer's shape as the config.json of Hugging Face's Llama, Qwen2 or Qwen3, in both directions."""
 
 import json
 import math
@@ -6,9 +6,9 @@ from typing import Any
 
 from samestep.errors import UsageError
 from samestep.models.config import TransformerConfig
+from samestep.models.hf_files import CONFIG
 
-CONFIG = "config.json"
-ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 SIZES = {
     "vocab_size": "vocab_size",
     "dim": "hidden_size",
@@ -22,6 +22,7 @@ SIZES = {
 # What transformers takes for a size that a config leaves out. The other sizes are required.
 DEFAULTS = {
     "llama": {"max_position_embeddings": 2048},
+    "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32},
     "qwen3": {"max_position_embeddings": 32768, "head_dim": 128, "num_key_value_heads": 32},
 }
 # Options that change the arithmetic: the values that we compute, and what any other would need.
@@ -32,13 +33,18 @@ OPTIONS: dict[str, tuple[tuple[Any, ...], str]] = {
     "use_sliding_window": ((False,), "sliding-window attention"),
     "partial_rotary_factor": ((1,), "rotary positions on part of a head"),
     "rope_interleaved": ((False,), "interleaved rotary positions"),
-    "quantization_config": ((), "quantized weights"),
 }
+LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+
+
+class Unsupported(UsageError):
+    """The config is sound, but our own transformer would compute something else."""
 
 
 def to_config_json(config: TransformerConfig, eos_id: int | None) -> dict[str, Any]:
     """In the spelling of transformers 4, which 5 and other tools read too."""
-    family = "qwen3" if config.qk_norm else "llama"
+    family = "qwen3" if config.qk_norm else "qwen2" if config.qkv_bias else "llama"
+    scaling = dict(zip(LLAMA3_ROPE, config.rope_scaling, strict=False))
     return {
         "architectures": [ARCHITECTURES[family]],
         "model_type": family,
@@ -47,6 +53,7 @@ def to_config_json(config: TransformerConfig, eos_id: int | None) -> dict[str, A
         "attention_bias": False,
         "rms_norm_eps": float(config.norm_eps),
         "rope_theta": float(config.rope_theta),
+        **({"rope_scaling": {"rope_type": "llama3", **scaling}} if scaling else {}),
         "tie_word_embeddings": config.tie,
         "torch_dtype": "float32",
         # Left out, they would default to 1 and 2, which are ordinary tokens here.
@@ -61,17 +68,19 @@ def from_config_json(spec: dict[str, Any], name: str) -> TransformerConfig:
     # transformers 4 has rope_theta and rope_scaling; 5 puts both in rope_parameters.
     rope_key = "rope_scaling" if spec.get("rope_scaling") else "rope_parameters"
     rope = spec.get(rope_key) or {}
+    scaled = isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) == "llama3"
+    plain = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
     if (
         not isinstance(rope, dict)
-        or rope.get("rope_type", rope.get("type", "default")) != "default"
-        or rope.keys() - {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+        or not (scaled or rope.get("rope_type", rope.get("type", "default")) == "default")
+        or rope.keys() - plain != set(LLAMA3_ROPE if scaled else ())
     ):
-        raise _unsupported(name, rope_key, rope, "scaled rotary positions")
+        raise _unsupported(name, rope_key, rope, "rotary positions that are scaled otherwise than Llama 3's")
     spec = {**DEFAULTS[family], **spec, **rope}
     for key, (supported, needs) in OPTIONS.items():
         if spec.get(key) is not None and spec[key] not in supported:
             raise _unsupported(name, key, spec[key], needs)
-    # Qwen3 ignores sliding_window unless use_sliding_window is set.
+    # Qwen ignores sliding_window unless use_sliding_window is set.
     if family == "llama" and spec.get("sliding_window"):
         raise _unsupported(name, "sliding_window", spec["sliding_window"], "sliding-window attention")
     kinds = spec.get("layer_types") or []
@@ -93,7 +102,11 @@ def from_config_json(spec: dict[str, Any], name: str) -> TransformerConfig:
         tie=bool(spec.get("tie_word_embeddings")),
         rope_theta=float(number("rope_theta", 10_000, (int, float))),
         norm_eps=float(number("rms_norm_eps", 1e-6, (int, float))),
+        qkv_bias=family == "qwen2",
+        rope_scaling=tuple(number(key, None, (int, float)) for key in LLAMA3_ROPE) if scaled else (),
     )
+    if scaled and config.rope_scaling[1] >= config.rope_scaling[2]:
+        raise UsageError(f"{name}: in {CONFIG}, high_freq_factor must be above low_freq_factor")
     if config.heads % config.kv_heads or config.head_dim % 2:
         raise UsageError(
             f"{name}: in {CONFIG}, num_key_value_heads must divide num_attention_heads, and head_dim must be even"
@@ -106,15 +119,11 @@ def _family(spec: dict[str, Any], name: str) -> str:
     known = ARCHITECTURES.get(str(family))
     if known and listed in (None, [], [known]):
         return str(family)
-    what = f"{', '.join(map(str, listed))}, " if isinstance(listed, list) and listed else ""
-    raise UsageError(
-        f"{name} has an architecture that samestep cannot load ({what}model_type {json.dumps(family)}). "
-        f"Choose a {' or '.join(ARCHITECTURES.values())} model"
-    )
+    raise _unsupported(name, "architectures", listed or family, "another architecture than Llama or Qwen")
 
 
-def _unsupported(name: str, key: str, value: Any, needs: str) -> UsageError:
-    return UsageError(
-        f"{name} uses {needs} ({key} is {json.dumps(value)[:200]} in {CONFIG}), which samestep does not "
-        "support. Choose a model without that"
+def _unsupported(name: str, key: str, value: Any, needs: str) -> Unsupported:
+    return Unsupported(
+        f"{name} uses {needs} ({key} is {json.dumps(value)[:200]} in {CONFIG}), which samestep's own "
+        "transformer does not have. Leave --kind out"
     )

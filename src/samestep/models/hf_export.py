@@ -1,80 +1,154 @@
-"""Writing a folder that transformers loads with no custom code."""
+"""`samestep export`: a folder that transformers loads with no custom code, or an adapter that PEFT loads."""
 
+import hashlib
 import json
+import math
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from samestep import files
 from samestep.checkpoint.model_file import write_weights
-from samestep.data.tokenizer import Tokenizer
+from samestep.checkpoint.tensor_file import bytes_of
 from samestep.errors import RunError, UsageError
-from samestep.models.config import TransformerConfig
-from samestep.models.hf_config import CONFIG, to_config_json
-from samestep.models.hf_import import WEIGHTS
+from samestep.models import hf_files
+from samestep.models.hf_files import CONFIG, GENERATION, TOKENIZER_CONFIG, Files
+from samestep.models.hf_import import INDEX, WEIGHTS
 from samestep.models.locate import tokenizer_of
 from samestep.models.saved import SavedModel
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
-def export(saved: SavedModel, folder: Path) -> tuple[str, str]:
-    """Into a new or empty folder. Returns the architecture's name and the weights' hash."""
-    if not isinstance(saved.config, TransformerConfig):
+
+@dataclass(frozen=True)
+class Form:
+    dtype: torch.dtype = torch.float32
+    shard_bytes: float = 5e9
+    adapter: bool = False
+
+
+def export(saved: SavedModel, folder: Path, form: Form, warn: Callable[[str], None]) -> tuple[str, str]:
+    """Into a new or empty folder. Returns what it holds, in words, and the hash of the weights as written."""
+    if form.adapter and not saved.spec.lora:
         raise UsageError(
-            f"{saved.name} is an equilibrium transformer, which relaxes one block to a fixed point, and "
-            "transformers has no such architecture. Use it with `samestep sample` and `samestep eval`"
+            f"{saved.name} was not trained with --lora, so it has no adapter; leave --adapter out"
         )
+    saved = saved if form.adapter else saved.merged()
+    texts = _texts(saved, form)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} already exists, and nothing is overwritten; name a new or empty folder")
-    tokenizer = tokenizer_of(saved)
-    config = to_config_json(saved.config, tokenizer.eos_id)
-    special = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.eos_id)
-    texts = {
-        "tokenizer.json": tokenizer.to_json(),
-        "tokenizer_config.json": _dump(_tokenizer_config(tokenizer, saved.config.seq)),
-        "generation_config.json": _dump(special),
-        CONFIG: _dump(config),  # last: without it, no tool takes a half-written folder for a model
-    }
     new = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot make the folder {folder}: {error.strerror}; name another") from error
     try:
-        sha256 = write_weights(
-            folder / WEIGHTS,
-            saved.shapes,
-            saved.tensors(),
-            lambda sha256: {"format": "pt", "weights_sha256": sha256},
-        )
-        for name, text in texts.items():
-            files.write_text(folder / name, text)
+        sha256 = _write_tensors(saved, folder, form, warn)
+        # The config comes last: without it, no tool takes a half-written folder for a model.
+        for name in sorted(texts, key=lambda name: name in (CONFIG, ADAPTER_CONFIG)):
+            (folder / name).parent.mkdir(exist_ok=True)
+            with files.replacing(folder / name) as draft:
+                draft.write_bytes(texts[name])
     except BaseException as error:
-        for name in (WEIGHTS, *texts):
-            (folder / name).unlink(missing_ok=True)
-        if new and not any(folder.iterdir()):
-            folder.rmdir()
+        for path in [folder] if new else list(folder.iterdir()):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
         if isinstance(error, OSError):
             raise RunError(
                 f"could not write {folder}: {error}. Check that it is writable and has space"
             ) from error
         raise
-    return config["architectures"][0], sha256
+    listed = hf_files.parse(texts, CONFIG).get("architectures") or [f"the weights of a {saved.spec.title}"]
+    return "a LoRA adapter" if form.adapter else listed[0], sha256
 
 
-def _dump(contents: dict[str, Any]) -> str:
-    return json.dumps(contents, indent=2) + "\n"
+def _texts(saved: SavedModel, form: Form) -> Files:
+    """Every file but the weights: the source's, changed only where they would be wrong, and ours for the rest."""
+    tokenizer, spec = tokenizer_of(saved), saved.spec
+    own = spec.hf_config(tokenizer.eos_id)
+    texts = hf_files.with_tokenizer(saved.hf_files, tokenizer, spec.seq)
+    if form.adapter:
+        assert spec.lora
+        texts = {name: data for name, data in texts.items() if name != CONFIG}
+        return hf_files.updated(texts, ADAPTER_CONFIG, spec.lora.peft_config())
+    if own is None:
+        return texts
+    if CONFIG not in texts:
+        special = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.eos_id)
+        texts = hf_files.updated(texts, GENERATION, special | hf_files.parse(texts, GENERATION))
+        texts = hf_files.updated(texts, CONFIG, own)
+
+    source = hf_files.parse(texts, CONFIG)
+    dtype = str(form.dtype).removeprefix("torch.")
+    changes: dict[str, object] = {key: dtype for key in ("dtype", "torch_dtype") if key in source}
+    if source.get("tie_word_embeddings") and not own.get("tie_word_embeddings"):
+        changes["tie_word_embeddings"] = False
+    if spec.seq > (source.get("max_position_embeddings") or math.inf):  # it was trained at a longer context
+        changes["max_position_embeddings"] = spec.seq
+        texts = hf_files.updated(texts, TOKENIZER_CONFIG, {"model_max_length": spec.seq})
+    return hf_files.updated(texts, CONFIG, changes)
 
 
-def _tokenizer_config(tokenizer: Tokenizer, seq: int) -> dict[str, Any]:
-    added = {
-        token["id"]: token["content"] for token in json.loads(tokenizer.to_json()).get("added_tokens") or ()
+def _write_tensors(saved: SavedModel, folder: Path, form: Form, warn: Callable[[str], None]) -> str:
+    """One tensor at a time. The hash covers the trained ones, each once."""
+    digest = hashlib.sha256()
+    others = {} if form.adapter else saved.spec.beside_weights(warn)
+    shapes = saved.shapes | {
+        name: saved.shapes[other] if isinstance(other, str) else tuple(other.shape)
+        for name, other in others.items()
     }
-    # Naming an ordinary token here would make it an added one, and change the ids of text that spells it.
-    eos = {"eos_token": added[tokenizer.eos_id]} if tokenizer.eos_id in added else {}
+    prefix = "base_model.model." * form.adapter
+
+    def tensors(names: list[str]) -> Iterator[tuple[str, Tensor]]:
+        for name in names:
+            found = others.get(name, name)
+            tensor = (saved.tensor(found) if isinstance(found, str) else found).to(form.dtype)
+            if name in saved.shapes:
+                digest.update(bytes_of(tensor.float()))
+            yield prefix + name, tensor
+
+    sizes = {name: math.prod(shapes[name]) * form.dtype.itemsize for name in sorted(shapes)}
+    if not form.adapter and getattr(saved.config, "converted", False):  # only transformers knows the way back
+        model: Any = saved.build().to(form.dtype)
+        model.save_pretrained(folder, max_shard_size=int(form.shard_bytes))
+        for name in (CONFIG, GENERATION):
+            (folder / name).unlink(missing_ok=True)
+        for _ in tensors(list(sizes)):
+            pass
+        return digest.hexdigest()
+
+    shards = _shards(sizes, math.inf if form.adapter else form.shard_bytes)
+    for file, names in shards.items():
+        write_weights(
+            folder / (ADAPTER_WEIGHTS if form.adapter else file),
+            {prefix + name: shapes[name] for name in names},
+            tensors(names),
+            lambda sha256: {"format": "pt", "weights_sha256": sha256},
+            form.dtype,
+        )
+    if len(shards) > 1:
+        places = {name: file for file, names in shards.items() for name in names}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+        files.write_text(folder / INDEX, json.dumps(index, indent=2) + "\n")
+    return digest.hexdigest()
+
+
+def _shards(sizes: dict[str, int], most: float) -> dict[str, list[str]]:
+    """File names and their tensors. Only a tensor that is larger than `most` bytes makes a file so."""
+    groups: list[list[str]] = [[]]
+    filled = 0
+    for name, size in sizes.items():
+        if groups[-1] and filled + size > most:
+            groups.append([])
+            filled = 0
+        groups[-1].append(name)
+        filled += size
+    if len(groups) == 1:
+        return {WEIGHTS: groups[0]}
     return {
-        # The architecture's own class would rebuild the pipeline, and give other ids.
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_input_names": ["input_ids", "attention_mask"],
-        "model_max_length": seq,
-        "clean_up_tokenization_spaces": False,
-        **eos,
+        f"model-{number:05}-of-{len(groups):05}.safetensors": names for number, names in enumerate(groups, 1)
     }

@@ -1,8 +1,7 @@
-"""Llama and Qwen3 weights from a Hugging Face folder or the hub. Only safetensors: a pickle can run code."""
+"""A model in a Hugging Face folder or on the hub. Only safetensors are read: a pickle can run code."""
 
 import functools
-import json
-from collections.abc import Callable
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,33 +12,49 @@ from torch import Tensor
 from samestep.checkpoint.model_file import check_weights
 from samestep.checkpoint.tensor_file import TensorFile
 from samestep.data import hub
-from samestep.data.decode import read_text
 from samestep.data.tokenizer import Tokenizer, load
 from samestep.errors import UsageError
 from samestep.mesh.hardware import one_thread
-from samestep.models.config import TransformerConfig
-from samestep.models.hf_config import CONFIG, from_config_json
+from samestep.models import foreign, hf_files
+from samestep.models.builtin import BuiltinSpec
+from samestep.models.hf_config import Unsupported, from_config_json
+from samestep.models.hf_files import CONFIG, Files
+from samestep.models.huggingface import HuggingFaceSpec, convert
 from samestep.models.saved import SavedModel
-from samestep.models.transformer import Transformer
+from samestep.models.spec import ModelSpec
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 FLOATS = ("F64", "F32", "F16", "BF16")
-USUAL_SEQ = 512  # published contexts reach 40,960, at which a default batch would fit in no memory
+USUAL_SEQ = 512  # published contexts reach 131,072, at which a default batch would fit in no memory
+
+
+def spec_of(files: Files, name: str, kind: str | None) -> ModelSpec:
+    """Our own transformer where that computes the same, and otherwise the one in `transformers`."""
+    config = hf_files.parse(files, CONFIG)
+    if config.get("quantization_config"):
+        raise UsageError(f"{name} has a quantization_config; choose a model that is not quantized")
+    if kind != "huggingface":
+        try:
+            return BuiltinSpec(from_config_json(config, name))
+        except Unsupported:
+            if kind == "transformer":
+                raise
+    return HuggingFaceSpec.of(config, name)
 
 
 class HuggingFaceModel(SavedModel):
-    config: TransformerConfig
-
-    def __init__(self, folder: Path, name: str) -> None:
-        self.path, self.name = folder, name
-        self.config = from_config_json(_read_object(folder / CONFIG), name)
-        self._places: dict[str, tuple[TensorFile, str]] = {}  # our name -> its file and key
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        for file in _weight_files(folder, name):
-            self._list(folder / file)
-        self._settle_head()
+    def __init__(self, folder: Path, name: str, kind: str | None = None) -> None:
+        self.path, self.name, self.hf_files = folder, name, hf_files.read(folder)
+        self.spec = spec_of(self.hf_files, name, kind)
+        self._places = _places([folder / file for file in _weight_files(folder, name)])
+        if isinstance(self.spec, HuggingFaceSpec):
+            self._match_library(self.spec)
+        elif self.config.layers > len(self._places):
+            raise self._mismatch(f"has too few tensors for {self.config.layers} layers")
+        elif self.config.tie and not self._join(EMBEDDING, HEAD):
+            self.spec = BuiltinSpec(replace(self.config, tie=False))
         self._check_tensors()
 
     @property
@@ -48,67 +63,82 @@ class HuggingFaceModel(SavedModel):
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
-        file = self.path / "tokenizer.json"
-        return load(str(file)) if file.is_file() else None
+        return load(str(self.path / hf_files.TOKENIZER)) if hf_files.TOKENIZER in self.hf_files else None
 
     def tensor(self, name: str) -> Tensor:
         file, key = self._places[name]
         return file.tensor(key).float()
 
-    def _list(self, path: Path) -> None:
+    def _join(self, name: str, alias: str) -> bool:
+        """Tied weights may be stored under either name, or both. If both differ, they are not tied."""
+        if alias in self._places:
+            with one_thread():  # ranks are forked later, and a pool of threads would not survive that
+                if name in self._places and not torch.equal(self.tensor(name), self.tensor(alias)):
+                    return False
+            self._places[name] = self._places.pop(alias)
+        return True
+
+    def _match_library(self, spec: HuggingFaceSpec) -> None:
+        """Rename the stored tensors to the module's parameters, and take its buffers into the spec."""
+        model: Any = spec.skeleton
+        known, prefix = model.state_dict().keys(), f"{model.base_model_prefix}."
+        # Files that were saved without the head, as GPT-2's are, lack the prefix.
+        self._places = {
+            prefix + key if prefix + key in known else key: at for key, at in self._places.items()
+        }
+        if not all([self._join(name, alias) for alias, name in foreign.tied_names(model).items()]):
+            untied = spec.config.config_json | {"tie_word_embeddings": False}
+            spec = HuggingFaceSpec(replace(spec.config, config_json=untied))
+        wanted = spec.stored_shapes()
+        if converted := not wanted.keys() <= self._places.keys():
+            self._places = _places([convert(spec, self.path, self.name)])
+        buffers = {
+            name: self.tensor(name).flatten().tolist()
+            for name in foreign.stored_buffers(model)
+            if name in self._places
+        }
+        # What older versions stored and this one works out, such as GPT-2's masks.
+        ignored = [*(model._keys_to_ignore_on_load_unexpected or ()), r"\.(masked_)?bias$"]
+        unwanted = [
+            key for key in self._places if key not in wanted and any(re.search(each, key) for each in ignored)
+        ]
+        for key in {*buffers, *unwanted, *(name for name, _ in model.named_buffers())}:
+            self._places.pop(key, None)
+        self.spec = HuggingFaceSpec(replace(spec.config, buffers=buffers, converted=converted))
+
+    def _check_tensors(self) -> None:
+        for name, shape in self.shapes.items():
+            if name not in self._places:
+                raise self._mismatch(f"lacks the tensor {name}")
+            file, key = self._places[name]
+            if file.dtype(key) not in FLOATS:
+                raise UsageError(
+                    f"{self.name} stores {key} as {file.dtype(key)}; choose a model that is not quantized"
+                )
+            if file.shapes[key] != shape:
+                raise self._mismatch(f"has {name} of shape {file.shapes[key]}, not {shape}")
+        if extra := sorted(self._places.keys() - self.shapes.keys()):
+            raise self._mismatch(f"has the tensor {extra[0]}, which its model does not use")
+
+    def _mismatch(self, problem: str) -> UsageError:
+        return UsageError(f"{self.name} {problem}. Check that its {CONFIG} and its weights belong together")
+
+
+def _places(paths: list[Path]) -> dict[str, tuple[TensorFile, str]]:
+    """Each tensor's name -> its file and its key there."""
+    places: dict[str, tuple[TensorFile, str]] = {}
+    for path in paths:
         try:
             file = TensorFile(path)
         except OSError as error:
             raise UsageError(
                 f"{path} cannot be read ({error}). Download it again; a git clone needs `git lfs pull`"
             ) from error
-        for key, shape in file.shapes.items():
-            if key.endswith("rotary_emb.inv_freq"):  # old files store what rope_theta implies
-                continue
-            if file.dtype(key) not in FLOATS:
-                raise UsageError(
-                    f"{self.name} stores {key} as {file.dtype(key)}; choose a model that is not quantized"
-                )
-            self._places[key], self._shapes[key] = (file, key), shape
         if "weights_sha256" in file.metadata:  # `samestep export` wrote it
             check_weights(file, file.metadata["weights_sha256"])
-
-    def _settle_head(self) -> None:
-        """Tied weights may be stored under either name, or both. If both differ, they are not tied."""
-        if not self.config.tie or HEAD not in self._places:
-            return
-        with one_thread():  # ranks are forked later, and a pool of threads would not survive that
-            if EMBEDDING in self._places and not torch.equal(self.tensor(EMBEDDING), self.tensor(HEAD)):
-                self.config = replace(self.config, tie=False)
-                return
-        self._places[EMBEDDING], self._shapes[EMBEDDING] = self._places.pop(HEAD), self._shapes.pop(HEAD)
-
-    def _check_tensors(self) -> None:
-        remedy = f"Check that its {CONFIG} and its weights belong together"
-        if self.config.layers > len(self._shapes):
-            raise UsageError(f"{self.name} has too few tensors for {self.config.layers} layers. {remedy}")
-        with torch.device("meta"):
-            wanted = {name: tuple(p.shape) for name, p in Transformer(self.config).named_parameters()}
-        for name, shape in wanted.items():
-            if name not in self._shapes:
-                raise UsageError(f"{self.name} lacks the tensor {name}. {remedy}")
-            if self._shapes[name] != shape:
-                raise UsageError(
-                    f"{self.name} has {name} of shape {self._shapes[name]}, not {shape}. {remedy}"
-                )
-        if extra := sorted(self._shapes.keys() - wanted.keys()):
-            raise UsageError(f"{self.name} has the tensor {extra[0]}, which samestep cannot use. {remedy}")
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    text = read_text(path)
-    try:
-        contents = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid JSON ({error}); correct it, or download it again") from error
-    if not isinstance(contents, dict):
-        raise UsageError(f"{path} does not hold a JSON object; download it again")
-    return contents
+        # Old files store what rope_theta implies.
+        places |= {key: (file, key) for key in file.shapes if not key.endswith("rotary_emb.inv_freq")}
+    return places
 
 
 def _weight_files(folder: Path, name: str) -> list[str]:
@@ -119,7 +149,7 @@ def _weight_files(folder: Path, name: str) -> list[str]:
             f"{name} has no {WEIGHTS}. Pickled weights such as pytorch_model.bin are never loaded, since they can "
             "run code; if you trust them, load the model in transformers and call save_pretrained"
         )
-    files = _read_object(folder / INDEX).get("weight_map")
+    files = hf_files.parse({INDEX: (folder / INDEX).read_bytes()}, INDEX).get("weight_map")
     if not isinstance(files, dict) or not all(
         isinstance(file, str) and Path(file).name == file and file.endswith(".safetensors")
         for file in files.values()
@@ -128,36 +158,9 @@ def _weight_files(folder: Path, name: str) -> list[str]:
     return sorted(set(files.values()))
 
 
-def fetch_model(name: str, notify: Callable[[str], None]) -> HuggingFaceModel:
-    """Through the hub's local cache, and all from one revision."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    try:
-        folder = Path(hf_hub_download(name, CONFIG)).parent
-        from_config_json(_read_object(folder / CONFIG), name)  # refuse before gigabytes are fetched
-        revision = folder.name
-        unreachable: list[bool] = []  # for each file that did not come: or is there none of that name?
-
-        def fetch(file: str) -> None:
-            if file.endswith(".safetensors") and not try_to_load_from_cache(name, file, revision=revision):
-                notify(f"downloading {file} of {name}")
-            try:
-                hf_hub_download(name, file, revision=revision)
-            except errors.EntryNotFoundError as error:
-                unreachable.append(isinstance(error, errors.LocalEntryNotFoundError))
-
-        for file in ("tokenizer.json", "tokenizer_config.json", WEIGHTS):
-            fetch(file)
-        if not (folder / WEIGHTS).is_file():
-            fetch(INDEX)
-            if any(unreachable) and not (folder / INDEX).is_file():
-                raise errors.LocalEntryNotFoundError(WEIGHTS)
-            for file in _weight_files(folder, name):
-                fetch(file)
-    except UsageError:
-        raise
-    except Exception as error:  # each version of the client has its own HTTP library's errors
-        reason = hub.why_not(error, CONFIG)
-    else:
-        return HuggingFaceModel(folder, name)
-    raise UsageError(f"{name} is not a folder here, and fetching it from Hugging Face failed: {reason}")
+def fetch_model(name: str, kind: str | None) -> HuggingFaceModel:
+    folder = hub.download(name, *hf_files.PATTERNS)
+    if not (folder / CONFIG).is_file():
+        raise UsageError(f"{name} on Hugging Face has no {CONFIG}; name a model that transformers saved")
+    spec_of(hf_files.read(folder), name, kind)  # refuse before gigabytes are fetched
+    return HuggingFaceModel(hub.download(name, *hf_files.PATTERNS, "model*.safetensors", INDEX), name, kind)

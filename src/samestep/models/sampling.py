@@ -1,14 +1,14 @@
 """Drawing tokens from a language model, and turning them into text as they come."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from samestep.errors import RunError
-from samestep.models.base import LanguageModel
 from samestep.models.sampling_config import SamplingConfig
+from samestep.models.spec import ModelSpec
 
 
 def distribution(logits: Tensor, config: SamplingConfig) -> tuple[Tensor, Tensor]:
@@ -32,19 +32,24 @@ def distribution(logits: Tensor, config: SamplingConfig) -> tuple[Tensor, Tensor
 
 @torch.no_grad()
 def generate(
-    model: LanguageModel, prompt: Sequence[int], config: SamplingConfig, vocab_size: int, eos_id: int | None
+    spec: ModelSpec,
+    model: nn.Module,
+    prompt: Sequence[int],
+    config: SamplingConfig,
+    vocab_size: int,
+    stops: Container[int | None] = (),
 ) -> Iterator[int]:
-    """Ids below `vocab_size` that follow `prompt`, which is not empty. Ends before `eos_id`."""
-    seq, device = model.config.seq, next(model.parameters()).device
+    """Ids below `vocab_size` that follow `prompt`, which is not empty. Ends before any of `stops`."""
+    seq, device = spec.seq, next(model.parameters()).device
     generator = torch.Generator().manual_seed(config.seed)  # on the CPU, so any device draws alike
     context = list(prompt[-seq:])
     fresh = context[:]
     cache: dict[Any, Any] = {}
     for _ in range(config.tokens):
-        logits = model.extend(torch.tensor([fresh], device=device), cache)[0, :vocab_size]
+        logits = spec.extend(model, torch.tensor([fresh], device=device), cache)[0, :vocab_size]
         ids, chances = distribution(logits.cpu(), config)
         token = int(ids[torch.multinomial(chances, 1, generator=generator)])
-        if token == eos_id:
+        if token in stops:
             return
         yield token
         context.append(token)

@@ -10,7 +10,7 @@ class SamplingConfig:
     """How tokens are drawn."""
 
     tokens: int = 256
-    """The most tokens to write. The end-of-text token stops it sooner."""
+    """The most tokens to write. The model's stop tokens end it sooner."""
     temperature: float = 0.8
     """Divides the logits; 0 always takes the likeliest token."""
     top_k: int = 0

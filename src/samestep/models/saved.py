@@ -3,60 +3,42 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from samestep.checkpoint import store
 from samestep.checkpoint.manifest import CHECKPOINTS, MANIFEST, Damaged, Manifest, complete, read_manifest
 from samestep.checkpoint.model_file import model_path, read_model, weights_sha256
 from samestep.data.tokenizer import Tokenizer
-from samestep.eqprop.model import EquilibriumConfig, EquilibriumTransformer
 from samestep.errors import UsageError
+from samestep.mesh.hardware import one_thread
 from samestep.mesh.shard import join
-from samestep.models.base import LanguageModel
-from samestep.models.config import TransformerConfig
-from samestep.models.transformer import Transformer
-
-AnyConfig = TransformerConfig | EquilibriumConfig
-KINDS: dict[str, tuple[Any, Any]] = {
-    Transformer.kind: (TransformerConfig, Transformer),
-    EquilibriumTransformer.kind: (EquilibriumConfig, EquilibriumTransformer),
-}
-
-
-def kind_of(config: AnyConfig) -> str:
-    return next(kind for kind, (cls, _) in KINDS.items() if isinstance(config, cls))
-
-
-def describe(config: AnyConfig) -> dict[str, Any]:
-    """A model's shape as it is stored."""
-    return {"kind": kind_of(config), **asdict(config)}
-
-
-def _config(described: dict[str, Any], path: Path) -> AnyConfig:
-    try:
-        return KINDS[described["kind"]][0](
-            **{key: value for key, value in described.items() if key != "kind"}
-        )
-    except (KeyError, TypeError) as error:
-        raise UsageError(
-            f"{path} holds a kind of model that this samestep does not know; upgrade it"
-        ) from error
+from samestep.models import hf_files
+from samestep.models.foreign import replace_parameters
+from samestep.models.hf_files import Files
+from samestep.models.spec import FirstWeights, ModelSpec, Options, from_description
+from samestep.ops.reference import Ops
 
 
 class SavedModel(ABC):
     """Reads tensors one at a time. It holds no open file, so it can be sent to other processes."""
 
     path: Path
-    config: AnyConfig
+    spec: ModelSpec
     step: int | None = None
     name: str = ""  # as the user gave it
     recipe: Mapping[str, Any] = MappingProxyType({})  # of the run that made it, if that was ours
+    hf_files: Files = MappingProxyType({})  # those of the Hugging Face model that it began as
+    base: "SavedModel | None" = None  # the frozen weights, if this is an adapter
+
+    @property
+    def config(self) -> Any:
+        return self.spec.config
 
     @property
     def origin(self) -> str:
@@ -77,14 +59,10 @@ class SavedModel(ABC):
     def tensor(self, name: str) -> Tensor:
         """A whole fp32 parameter."""
 
-    def skeleton(self) -> LanguageModel:
-        """The model on the meta device, where it takes no memory."""
-        with torch.device("meta"):
-            return KINDS[kind_of(self.config)][1](self.config)
-
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(parameter.shape) for name, parameter in self.skeleton().named_parameters()}
+        """Of the tensors that it stores, which are the trained ones."""
+        return self.spec.stored_shapes()
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """In name order, one at a time."""
@@ -95,20 +73,54 @@ class SavedModel(ABC):
         """The `weights_sha256` of these weights, which is the same however they are stored."""
         return weights_sha256(self.tensors())
 
-    def build(self) -> LanguageModel:
+    def weights(self, first: FirstWeights) -> FirstWeights:
+        """Any parameter by its name: stored here, or in the base, or else as the network makes it."""
+        rest = self.base.weights(first) if self.base else first
+        return lambda name: self.tensor(name) if name in self.shapes else rest(name)
+
+    def build(self) -> nn.Module:
         """The whole model on the CPU in fp32, ready to evaluate."""
-        model = self.skeleton()
-        model.load_state_dict({name: self.tensor(name) for name, _ in model.named_parameters()}, assign=True)
+        model, first = self.spec.build(Options(Ops(flash=True)))
+        weights = self.weights(first)
+        replace_parameters(model, lambda name, old: nn.Parameter(weights(name), old.requires_grad))
         return model.eval()
+
+    def merged(self) -> "SavedModel":
+        """With its adapter, if it has one, folded into the base's weights."""
+        return _Merged(self) if self.spec.lora else self
+
+    def at_full_context(self) -> ModelSpec:
+        """A fine-tuned model still has its source's context, however short the run's --seq was."""
+        positions = hf_files.parse(self.hf_files, hf_files.CONFIG).get("max_position_embeddings") or 0
+        return replace(self.spec, config=replace(self.config, seq=max(self.config.seq, positions)))
+
+
+class _Merged(SavedModel):
+    def __init__(self, adapter: SavedModel) -> None:
+        assert adapter.base and adapter.spec.lora
+        self._adapter, self._frozen, self._lora = adapter, adapter.base, adapter.spec.lora
+        self.spec, self.shapes = replace(adapter.spec, lora=None), adapter.base.shapes
+        self.path, self.name, self.step = adapter.path, adapter.name, adapter.step
+        self.recipe, self.hf_files = adapter.recipe, adapter.hf_files
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._adapter.tokenizer
+
+    def tensor(self, name: str) -> Tensor:
+        with one_thread():  # the same bits whatever the cores, since a run may start from them
+            return self._lora.merged(name, self._frozen.tensor(name), self._adapter.tensor)
 
 
 class ModelFile(SavedModel):
     def __init__(self, path: Path) -> None:
         self.path = path
         self.facts, self._tokenizer, self._file = read_model(path)
-        self.config, self.step = _config(self.facts["model"], path), self.facts.get("step")
+        self.spec, self.step = from_description(self.facts["model"], path), self.facts.get("step")
         self.recipe, self.sha256 = self.facts.get("recipe") or {}, self.facts["weights_sha256"]
-        if self._file.shapes != self.shapes:
+        self.shapes = self._file.shapes
+        self.hf_files = hf_files.unpack(self._file.metadata.get(hf_files.STORED), path)
+        if self.spec.can_build and self.shapes != self.spec.stored_shapes():
             raise UsageError(f"{path} is damaged: its tensors are not those of the model that it describes")
 
     @functools.cached_property
@@ -127,10 +139,9 @@ class CheckpointModel(SavedModel):
             raise UsageError(
                 f"{self.path} is a checkpoint of your own model, which only your own code can build"
             )
-        self.config, self.recipe = (
-            _config(manifest["model"], self.path),
-            manifest.contents.get("recipe") or {},
-        )
+        self.spec = from_description(manifest["model"], self.path)
+        self.recipe, self.hf_files = manifest.contents.get("recipe") or {}, stored_hf_files(manifest)
+        self.shapes = {name: tuple(entry["shape"]) for name, entry in manifest["tensors"].items()}
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -138,6 +149,13 @@ class CheckpointModel(SavedModel):
 
     def tensor(self, name: str) -> Tensor:
         return read_tensor(self.manifest, "weights", name)
+
+
+def stored_hf_files(manifest: Manifest) -> Files:
+    if hf_files.STORED not in manifest["files"]:
+        return {}
+    manifest.check_file(hf_files.STORED)
+    return hf_files.unpack((manifest.path / hf_files.STORED).read_text(encoding="utf-8"), manifest.path)
 
 
 def read_tensor(manifest: Manifest, kind: str, name: str) -> Tensor:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.mesh.shard import Shard
 from samestep.mesh.slices import Slices
 from samestep.mesh.tree import split_evenly
 from samestep.models.transformer import Attention, Cache, FeedForward, Transformer, Weight
@@ -70,16 +69,6 @@ class SlicedTable(nn.Module):
     def loss(self, x: Tensor, targets: Tensor) -> Tensor:
         heads = [piece.weight for piece in self.slices.values()]
         return self.ops.cross_entropy(x, heads, targets, self.vocab_size, self.joint)
-
-
-def tensors_of(model: nn.Module, slices: int = 1) -> list[Shard]:
-    """The full tensors of a model that has not been sliced, and how `slices` would cut them."""
-    tensors = []
-    for name, parameter in model.named_parameters():
-        dim = SLICED_DIMS.get(name.split(".")[-2]) if slices > 1 else None
-        shape = tuple(parameter.shape)
-        tensors.append(Shard(name, shape) if dim is None else Shard(name, shape, dim, slices))
-    return tensors
 
 
 def keep_slices(model: Transformer, slices: Slices) -> None:

@@ -1,4 +1,4 @@
-"""A decoder with the tensors and names of Hugging Face's Qwen3. Without QK-norm it is Llama.
+"""A decoder with the tensors and names of Hugging Face's Qwen3. Without QK-norm it is Llama or Qwen2.
 
 Activations are [tokens, dim], a micro-batch's rows one after the other. `ops/reference.py` defines each operation.
 """
@@ -28,6 +28,30 @@ class Weight(nn.Module):
         self.weight = nn.Parameter(torch.empty(shape))
 
 
+class Projection(Weight):
+    """A linear layer's [out, in] matrix, for `project`. `lora.py` may give it an adapter."""
+
+    lora_A: Weight
+    lora_B: Weight
+    lora_scale = 0.0
+
+    def __init__(self, outputs: int, inputs: int, bias: bool = False) -> None:
+        super().__init__(outputs, inputs)
+        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+
+
+def project(ops: Ops, x: Tensor, *layers: Projection) -> Tensor:
+    """Through several layers in one product, their outputs side by side."""
+    y = ops.linear(x, *(layer.weight for layer in layers))
+    if biases := [layer.bias for layer in layers if layer.bias is not None]:
+        y = y + torch.cat(tuple(biases))
+    if adapted := [layer for layer in layers if layer.lora_scale]:
+        low = ops.linear(x, *(layer.lora_A.weight for layer in adapted)) * adapted[0].lora_scale
+        ups = [each.lora_B.weight if each.lora_scale else x.new_empty(len(each.weight), 0) for each in layers]
+        y = y + ops.linear(low, torch.block_diag(*ups))
+    return y
+
+
 class RMSNorm(Weight):
     def __init__(self, config: TransformerConfig, ops: Ops) -> None:
         super().__init__(config.dim)
@@ -42,10 +66,10 @@ class Attention(nn.Module):
         super().__init__()
         self.config, self.ops = config, ops
         self.heads = Heads(config.heads, config.kv_heads, config.head_dim, config.norm_eps)
-        self.q_proj = Weight(config.heads * config.head_dim, config.dim)
-        self.k_proj = Weight(config.kv_heads * config.head_dim, config.dim)
-        self.v_proj = Weight(config.kv_heads * config.head_dim, config.dim)
-        self.o_proj = Weight(config.dim, config.heads * config.head_dim)
+        self.q_proj = Projection(config.heads * config.head_dim, config.dim, config.qkv_bias)
+        self.k_proj = Projection(config.kv_heads * config.head_dim, config.dim, config.qkv_bias)
+        self.v_proj = Projection(config.kv_heads * config.head_dim, config.dim, config.qkv_bias)
+        self.o_proj = Projection(config.dim, config.heads * config.head_dim)
         if config.qk_norm:
             self.q_norm, self.k_norm = Weight(config.head_dim), Weight(config.head_dim)
 
@@ -55,21 +79,21 @@ class Attention(nn.Module):
 
     def attend(self, x: Tensor, *gains: Tensor, rotate: Rotary, cache: Cache | None = None) -> Tensor:
         """The QK-norm's gains are arguments because tensor parallelism shares them among slices."""
-        qkv = self.ops.linear(x, self.q_proj.weight, self.k_proj.weight, self.v_proj.weight)
+        qkv = project(self.ops, x, self.q_proj, self.k_proj, self.v_proj)
         past = None if cache is None else cache.setdefault(self, [])
-        return self.ops.linear(self.ops.attention(qkv, gains, rotate, self.heads, past), self.o_proj.weight)
+        return project(self.ops, self.ops.attention(qkv, gains, rotate, self.heads, past), self.o_proj)
 
 
 class FeedForward(nn.Module):
     def __init__(self, dim: int, columns: int, ops: Ops) -> None:
         super().__init__()
         self.ops = ops
-        self.gate_proj, self.up_proj = Weight(columns, dim), Weight(columns, dim)
-        self.down_proj = Weight(dim, columns)
+        self.gate_proj, self.up_proj = Projection(columns, dim), Projection(columns, dim)
+        self.down_proj = Projection(dim, columns)
 
     def forward(self, x: Tensor) -> Tensor:
-        both = self.ops.linear(x, self.gate_proj.weight, self.up_proj.weight)
-        return self.ops.linear(self.ops.swiglu(both), self.down_proj.weight)
+        both = project(self.ops, x, self.gate_proj, self.up_proj)
+        return project(self.ops, self.ops.swiglu(both), self.down_proj)
 
 
 class Block(nn.Module):
@@ -114,7 +138,6 @@ class Decoder(nn.Module):
 
 
 class Transformer(LanguageModel):
-    kind = "transformer"
     config: TransformerConfig
 
     def __init__(self, config: TransformerConfig, ops: Ops | None = None, *, recompute: bool = False) -> None:
@@ -125,7 +148,7 @@ class Transformer(LanguageModel):
 
     def initial(self, name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         if len(shape) == 1:
-            return torch.ones(shape)
+            return torch.zeros(shape) if name.endswith(".bias") else torch.ones(shape)
         deviation = 0.02
         if name.endswith(("o_proj.weight", "down_proj.weight")):
             deviation /= math.sqrt(2 * self.config.layers)  # so that depth does not swell the stream
@@ -142,12 +165,16 @@ class Transformer(LanguageModel):
         """[rows, length] -> [rows × length, dim]."""
         config, start = self.config, cache.get("length", 0) if cache else 0
         x = self.model.embed_tokens(ids.reshape(-1))
-        rotate = self.ops.rotary(start, start + ids.shape[1], config.head_dim, config.rope_theta, x)
+        if torch.is_grad_enabled():
+            x.requires_grad_()  # a frozen embedding would otherwise hide the first block from `recompute`
+        rotate = self.ops.rotary(
+            start, start + ids.shape[1], config.head_dim, config.rope_theta, x, config.rope_scaling
+        )
         for block in self.model.layers:
             # Drawn outside the block, so that recomputing or compiling it cannot change the mask.
             noisy = self.training and config.dropout > 0
             kept = self.ops.dropout_mask((2, *x.shape), config.dropout, x.device) if noisy else None
-            if self.recompute and x.requires_grad:
+            if self.recompute and torch.is_grad_enabled():
                 x = recompute(functools.partial(block, rotate=rotate, kept=kept, cache=None), x)
             else:
                 x = block(x, rotate=rotate, kept=kept, cache=cache)
@@ -160,7 +187,10 @@ class Transformer(LanguageModel):
 
     def loss(self, ids: Tensor, targets: Tensor) -> Tensor:
         """Cross-entropy summed over the targets that are not negative."""
-        return self.head.loss(self.hidden(ids), targets.reshape(-1))
+        x, targets = self.hidden(ids), targets.reshape(-1)
+        if self.ops.waits_for_device and 0 < len(counted := (targets >= 0).nonzero()[:, 0]) < len(targets):
+            x, targets = x.index_select(0, counted), targets[counted]  # a prompt needs no logits
+        return self.head.loss(x, targets)
 
     def extend(self, ids: Tensor, cache: Cache) -> Tensor:
         return self.ops.linear(self.hidden(ids, cache).view(*ids.shape, -1)[:, -1], self.head.weight)

@@ -1,11 +1,16 @@
 """Causal attention with QK-norm and rotary positions, in plain PyTorch."""
 
 import functools
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+# Empty, or Llama 3's factor, its low and high counts of turns, and the context in which those are counted.
+Scaling = tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -29,11 +34,27 @@ class Rotary:
         return (x * self.cos).addcmul_(x.roll(x.shape[-1] // 2, -1), self.sin)
 
 
+def stretched(rates: Any, scaling: Scaling) -> Any:
+    """Llama 3's rates, as a tensor or an array: slow ones are divided, fast ones kept, and those between blended."""
+    if not scaling:
+        return rates
+    factor, low, high, context = scaling
+    kept = ((rates * context / math.tau - low) / (high - low)).clip(0, 1)
+    return rates * (kept + (1 - kept) / factor)
+
+
 @functools.lru_cache(maxsize=8)
 def rotary(
-    start: int, stop: int, width: int, theta: float, dtype: torch.dtype, device: torch.device
+    start: int,
+    stop: int,
+    width: int,
+    theta: float,
+    dtype: torch.dtype,
+    device: torch.device,
+    scaling: Scaling = (),
 ) -> Rotary:
     rates = 1.0 / theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
+    rates = stretched(rates, scaling)
     angles = torch.outer(torch.arange(start, stop, dtype=torch.float32), rates)
     cos, sin = angles.cos(), angles.sin()
     return Rotary(torch.cat([cos, cos], -1).to(device, dtype), torch.cat([-sin, sin], -1).to(device, dtype))

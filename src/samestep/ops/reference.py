@@ -14,7 +14,7 @@ from torch import Tensor
 from samestep.mesh.partition import BLOCK
 from samestep.mesh.slices import Slices
 from samestep.mesh.tree import Terms
-from samestep.ops.attention import Heads, Rotary, attention, rotary
+from samestep.ops.attention import Heads, Rotary, Scaling, attention, rotary
 
 # Blocks that go through a chain of elementwise operations together. On a CPU five such arrays stay in cache.
 BLOCKS_AT_ONCE = {"cpu": 64, "cuda": 1 << 15}
@@ -57,9 +57,11 @@ class Ops:
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x, gain.shape, gain, eps)
 
-    def rotary(self, start: int, stop: int, width: int, theta: float, like: Tensor) -> Rotary:
+    def rotary(
+        self, start: int, stop: int, width: int, theta: float, like: Tensor, scaling: Scaling = ()
+    ) -> Rotary:
         """The tables for positions start..stop-1, to rotate activations such as `like`."""
-        return rotary(start, stop, width, theta, like.dtype, like.device)
+        return rotary(start, stop, width, theta, like.dtype, like.device, scaling)
 
     def attention(
         self,

@@ -16,6 +16,7 @@ FORMAT = 1
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
 FINGERPRINTS = (
+    "source",
     "corpus",
     "earlier_corpus",
     "tokenizer",

@@ -1,24 +1,16 @@
-"""From a plan to this rank's model, rule and weights."""
+"""From a `RunSpec` to this rank's module and the weights that fill it."""
 
 import torch
-from torch import Tensor
+from torch import nn
 
 from samestep.engine.module import ShardedModule
-from samestep.engine.objective import Objective
-from samestep.eqprop.model import EquilibriumTransformer
 from samestep.mesh.mesh import Mesh
 from samestep.mesh.shard import Shard
 from samestep.mesh.slices import Slices
-from samestep.models.backprop import Backprop
-from samestep.models.base import LanguageModel
-from samestep.models.compiling import compile_blocks
-from samestep.models.config import TransformerConfig
-from samestep.models.sliced import keep_slices, tensors_of
-from samestep.models.transformer import Transformer
+from samestep.models.spec import FirstWeights, ModelSpec, Options
 from samestep.ops.choose import choose_ops
 from samestep.ops.reference import Ops
 from samestep.run.spec import RunSpec
-from samestep.seeds import seed_of
 
 
 def ops_of(spec: RunSpec) -> Ops:
@@ -26,47 +18,42 @@ def ops_of(spec: RunSpec) -> Ops:
     return choose_ops(kernels.ops or "tuned", spec.device, bool(kernels.flash), bool(kernels.compile))
 
 
-def skeleton(spec: RunSpec, ops: Ops | None = None) -> LanguageModel:
-    """The whole model on the meta device, where it takes no memory. By default it has the reference's arithmetic."""
-    with torch.device("meta"):
-        if isinstance(spec.model, TransformerConfig):
-            return Transformer(spec.model, ops, recompute=spec.config.layout.recompute)
-        return EquilibriumTransformer(spec.model)
+def build(spec: RunSpec, ops: Ops, plain: bool = False) -> tuple[nn.Module, FirstWeights]:
+    """The whole module on the meta device, and each parameter's value before the first step.
+
+    A `plain` one ignores the layout.
+    """
+    layout = spec.config.layout
+    recompute, sharded = layout.recompute and not plain, layout.zero == 3 and spec.ranks > layout.tp
+    options = Options(
+        ops, spec.config.step.seed, recompute, sharded, trial=spec.device == "cpu" and not sharded
+    )
+    module, first = spec.model.build(options)
+    return module, spec.pretrained.weights(first) if spec.pretrained else first
+
+
+def tensors_of(model: ModelSpec, slices: int) -> list[Shard]:
+    """The full tensors, frozen ones included, and how `slices` cuts them."""
+    tensors = []
+    for name, parameter in model.skeleton.named_parameters():
+        dim, shape = model.sliced_dim(name) if slices > 1 else None, tuple(parameter.shape)
+        tensors.append(Shard(name, shape) if dim is None else Shard(name, shape, dim, slices))
+    return tensors
 
 
 def lay_out(
-    model: LanguageModel, mesh: Mesh, slices: int, dtype: torch.dtype, zero: int = 0
+    model: ModelSpec, module: nn.Module, mesh: Mesh, slices: int, dtype: torch.dtype, zero: int = 0
 ) -> ShardedModule:
-    """Cut a skeleton down to this rank's slices, and make its parameters views of new, unfilled weights."""
-    tensors = tensors_of(model, slices)
-    if isinstance(model, Transformer) and slices > 1:
-        keep_slices(model, Slices(slices, mesh.tp))
-    return ShardedModule(model, mesh, dtype, zero, tensors)
+    """Cut a module down to this rank's slices, and make its parameters views of new, unfilled weights."""
+    if slices > 1:
+        model.keep_slices(module, Slices(slices, mesh.tp))
+    for owner in module.modules():
+        for name, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(owner, name, buffer.to(mesh.device))
+    return ShardedModule(module, mesh, dtype, zero, tensors_of(model, slices))
 
 
-def initial(spec: RunSpec, model: LanguageModel, tensor: Shard) -> Tensor:
-    """A whole tensor before the first step. It depends on the seed and its name alone."""
-    if spec.pretrained:
-        return spec.pretrained.tensor(tensor.name)
-    generator = torch.Generator().manual_seed(seed_of(spec.config.step.seed, "init", tensor.name))
-    return model.initial(tensor.name, tensor.full_shape, generator)
-
-
-def make_rule(spec: RunSpec, model: LanguageModel) -> Objective:
-    step = spec.config.step
-    if isinstance(model, Transformer):
-        if (
-            spec.config.kernels.compile and not spec.config.kernels.portable
-        ):  # which compiles its own operations
-            compile_blocks(model, sliced=step.slices != 1)
-        return Backprop(model)
-    from samestep.eqprop import rule
-
-    assert isinstance(model, EquilibriumTransformer) and step.rule != "backprop"
-    return rule.make_rule(step.rule, model, spec.config.eqprop, step.seed)
-
-
-def parameter_counts(model: LanguageModel) -> tuple[int, int]:
-    """Core and embedding parameters of a whole model."""
-    sizes = [(model.is_embedding(name), parameter.numel()) for name, parameter in model.named_parameters()]
+def parameter_counts(model: ModelSpec) -> tuple[int, int]:
+    """Core and embedding parameters, frozen ones included."""
+    sizes = [(model.is_embedding(name), each.numel()) for name, each in model.skeleton.named_parameters()]
     return sum(size for table, size in sizes if not table), sum(size for table, size in sizes if table)

@@ -8,7 +8,6 @@ from samestep import files
 from samestep.checkpoint.model_file import read_header, read_model, write_model
 from samestep.config.recipe import differences
 from samestep.errors import NewerFormat, UsageError
-from samestep.models.saved import describe
 from samestep.run.spec import RunSpec
 from samestep.run.trainer import Trainer
 
@@ -55,7 +54,7 @@ def write(
     spec, tensors = trainer.spec, trainer.full_weights()
     shapes = {tensor.name: tensor.full_shape for tensor in trainer.partition.tensors}
     facts = {
-        "model": describe(spec.model),
+        "model": spec.model.describe(),
         "step": trainer.steps_done,
         "val_loss": val_loss,
         "recipe": spec.recipe,

@@ -14,7 +14,7 @@ from samestep.config.record import record_change
 from samestep.config.resolve import unused_by
 from samestep.errors import RunError
 from samestep.mesh import hardware
-from samestep.models.saved import describe
+from samestep.models import hf_files
 from samestep.optim.schedule import learning_rate
 from samestep.report.metrics import write_summary
 from samestep.run import best_model, branch, run_folder
@@ -50,8 +50,9 @@ class Checkpointer:
         self.owed = False  # whether checkpoints may have been lost with the folder
         self._copying = False
         self._folder: LiveFolder | None = None  # on rank 0
+        self._hf_files = hf_files.pack(spec.hf_files)
         self._texts = {  # the config first: it is what marks the folder as a run's
-            run_folder.CONFIG: config_text(spec.config, unused_by(spec.config.step.rule)),
+            run_folder.CONFIG: config_text(spec.config, unused_by(spec.config.kind)),
             run_folder.TOKENIZER: spec.corpus.tokenizer.to_json(),
         }
         self.saver = store.Saver(
@@ -140,14 +141,16 @@ class Checkpointer:
                 "samestep": __version__,
                 "recipe": self.spec.recipe,
                 "platform": self.platform,
-                "model": describe(self.spec.model),
+                "model": self.spec.model.describe(),
                 "updates": dict(zip(names, trainer.update.counts, strict=True)),
                 "rule": trainer.rule.state_dict(),
                 "progress": asdict(self.progress),
             }
             state = trainer.state(trainer.partition.counted(self.world.index))
             tensors, check = trainer.partition.tensors, ReplicaCheck(trainer.weights)
-            self.saver.begin(trainer.steps_done, state, tensors, facts, self._texts, background, check)
+            self.saver.begin(
+                trainer.steps_done, state, tensors, facts, self._texts | self._hf_files, background, check
+            )
             self.saved_step, self.owed, self._copying = trainer.steps_done, False, background
 
     def advance(self) -> None:
@@ -155,7 +158,7 @@ class Checkpointer:
         self._in_folder(self.saver.advance)
 
     def save_best(self, val_loss: float | None) -> None:
-        texts = {"tokenizer": self._texts[run_folder.TOKENIZER]}
+        texts = {"tokenizer": self._texts[run_folder.TOKENIZER], **self._hf_files}
         self._in_folder(
             lambda: best_model.write(self.spec.best_path, self.trainer, val_loss, texts, self.warn)
         )

@@ -47,7 +47,7 @@ def _train(
         taken, clock = not spec.leaves_out(trainer.steps_done + 1), time.perf_counter()
         result = trainer.step([max(signals, default=0), overdue, checkpointer.saver.ready])
         row: dict[str, Any] = result.row | (
-            speed.add(time.perf_counter() - clock, result.row) if taken else {}
+            speed.add(time.perf_counter() - clock, result.row, result.targets) if taken else {}
         )
         row["hash"] = progress.running_hash = chain(progress.running_hash, result.checksum)
         stop_signals, overdues, ready = zip(*result.flags, strict=True)
@@ -96,7 +96,7 @@ def _train(
     if validated is None and not stopped_by and trainer.validation:
         validated = trainer.evaluate()
     val_loss, val_losses = validated or (None, {})
-    core, embedding = assemble.parameter_counts(assemble.skeleton(spec))
+    core, embedding = assemble.parameter_counts(spec.model)
     summary = {
         "step": trainer.steps_done,
         "steps": steps,

@@ -4,19 +4,20 @@ from samestep.errors import UsageError
 from samestep.mesh import hardware
 from samestep.mesh.partition import Partition
 from samestep.mesh.tree import buffers_for, maximal_subtrees, split_evenly
-from samestep.models.config import TransformerConfig
-from samestep.models.sliced import tensors_of
-from samestep.ops.cpu.vocabulary import CHUNK_ELEMENTS
 from samestep.run import assemble
 from samestep.run.spec import RunSpec
 
 
 def estimate(spec: RunSpec) -> dict[str, int]:
     """Bytes of tensors on the fullest rank. Python, torch and the allocator's slack come on top."""
-    config, model = spec.config, assemble.skeleton(spec)
+    config, model = spec.config, spec.model
     tp, size = config.layout.tp, 2 if config.kernels.bf16 else 4
     dp = spec.ranks // tp
-    partition = Partition(tensors_of(model, config.step.slices or 1), dp, tp, config.layout.zero)
+    tensors, trained = assemble.tensors_of(model, config.step.slices or 1), model.stored_shapes()
+    frozen = sum(tensor.numel for tensor in tensors if tensor.name not in trained)
+    partition = Partition(
+        [tensor for tensor in tensors if tensor.name in trained], dp, tp, config.layout.zero
+    )
     held, updated = partition.numel(0), partition.updated_numel(0)
     runs = split_evenly(spec.micro_batches, dp)
     buffers = max(buffers_for(run, spec.micro_batches) for run in runs)
@@ -25,10 +26,11 @@ def estimate(spec: RunSpec) -> dict[str, int]:
     core, embedding = assemble.parameter_counts(model)
     moments = {"muon": 1 + embedding / (core + embedding), "sgd": float(bool(config.update.momentum))}
     return {
-        "weights": held * size + (updated * 4 if config.kernels.bf16 else 0),
+        "weights": (held + frozen // (dp if config.layout.zero == 3 else 1)) * size
+        + (updated * 4 if config.kernels.bf16 else 0),
         "gradients": (buffers + (dp > 1 and not config.layout.zero)) * held * 4,
         "optimizer": int(moments.get(config.update.optimizer, 2) * updated * 4),
-        "activations": _activations(spec) * size,
+        "activations": model.activations(spec.micro_batch * model.seq, config.settings(), spec.device) * size,
     }
 
 
@@ -40,18 +42,3 @@ def require_room(spec: RunSpec) -> None:
             f"a rank needs about {needed / 1e9:,.0f} GB of memory, and there are {there / 1e9:,.0f} GB. "
             "Choose a smaller model or --micro-batch, or add --recompute; --dry-run shows where it goes"
         )
-
-
-def _activations(spec: RunSpec) -> int:
-    model, config = spec.model, spec.config
-    tokens, tp = spec.micro_batch * model.seq, config.layout.tp
-    if not isinstance(model, TransformerConfig):
-        # Two nudged copies with Anderson's history; or a graph for every step through time.
-        block = 16 * model.dim + 2 * model.heads * model.seq
-        return tokens * block * (model.t1 if config.step.rule == "bptt" else 6)
-    scores = 0 if config.kernels.flash else model.heads * model.seq
-    sliced = (4 * model.heads + 4 * model.kv_heads) * model.head_dim + scores + 4 * model.ffn
-    block = 6 * model.dim + sliced // tp
-    kept = 2 * block + model.layers * model.dim if config.layout.recompute else (model.layers + 1) * block
-    logits = min(tokens * model.vocab_size, CHUNK_ELEMENTS if spec.device == "cpu" else 1 << 30)
-    return tokens * kept + (logits + model.vocab_size * model.dim) // tp

@@ -26,15 +26,16 @@ def stored_run(run: Path, warn: Notify) -> StoredRun:
 def replay_spec(run: Path, stored: StoredRun, flags: Settings, from_start: bool, notify: Notify) -> RunSpec:
     """The run's recipe on this machine, with `flags` for the layout and for files that have moved.
 
-    Only a replay `from_start` needs the weights of --init. The corpus is not compared with the run's.
+    Only a replay `from_start`, or of an adapter, needs the weights of --init.
+    The corpus is not compared with the run's.
     """
-    dropped = {*NOT_INHERITED, *(() if from_start else ("init",))}
+    with_init = from_start or "lora" in stored.settings
+    dropped = {*NOT_INHERITED, *(() if with_init else ("init",))}
     base = {name: value for name, value in stored.settings.items() if name not in dropped}
     if base.get("ops") == "portable":  # these are layout then, and the run's may not suit this machine
         base = {name: value for name, value in base.items() if name not in ("device", "threads", "compile")}
     elif base.get("device") == "cuda" and not torch.cuda.device_count():
         base |= {"device": "cpu"}
     base["tokenizer"] = str(tokenizer_file(run))
-    return resolve_run(
-        Request({name: flags[name] for name in flags if from_start or name != "init"}, base), notify
-    )
+    given = {name: flags[name] for name in flags if with_init or name != "init"}
+    return resolve_run(Request(given, base, replayed=None if from_start else stored.manifest), notify)

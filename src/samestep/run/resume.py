@@ -87,14 +87,16 @@ def _intact_copy(out: Path, name: str) -> Path | None:
     return None
 
 
-def with_same_init(stored: StoredRun, given: Settings, warn: Callable[[str], None]) -> Settings:
+def with_same_init(
+    stored: StoredRun, given: Settings, code: str | None, warn: Callable[[str], None]
+) -> Settings:
     """`given`, once its --init is known to be the one that the checkpoint came from. It may have moved."""
     assert stored.manifest
     was, now = stored.settings.get("init"), given.get("init")
     if not now or was in (now, os.path.abspath(now)):  # a requeued job: the weights need no longer be there
         return {name: value for name, value in given.items() if name != "init"}
     sha256 = stored.manifest["recipe"].get("init")
-    if not was or not sha256 or find_model(now, warn=warn).sha256 != sha256:
+    if not was or not sha256 or find_model(now, warn, code=code).merged().sha256 != sha256:
         raise UsageError(
             f"cannot resume with --init {now}: the run began from {was or 'random weights'}, and goes on from its "
             "checkpoint. Leave --init out, or start a new run in another --out"

@@ -8,25 +8,19 @@ from typing import Any
 
 import torch
 
-from samestep.data.batches import Windows
 from samestep.engine.evaluation import rows_in_a_pass, validation_loss
 from samestep.engine.objective import Objective
-from samestep.eqprop.config import EqpropConfig
-from samestep.eqprop.model import EquilibriumTransformer
-from samestep.eqprop.rule import make_rule
 from samestep.errors import RunError, UsageError
 from samestep.mesh import hardware
 from samestep.mesh.launch import launch
 from samestep.mesh.mesh import Mesh, connect
 from samestep.mesh.rendezvous import current_job
-from samestep.models.backprop import Backprop
-from samestep.models.config import TransformerConfig
 from samestep.models.saved import SavedModel
-from samestep.models.transformer import Transformer
+from samestep.models.spec import Options
 from samestep.ops.choose import choose_ops, usable_ops
 from samestep.run.assemble import lay_out
 from samestep.run.score_config import ScoreConfig
-from samestep.run.score_text import Text, choose_text, run_settings, target_bytes
+from samestep.run.score_text import Replies, Text, choose_text, run_settings
 
 FORMAT = 1
 # Starting a rank on another GPU takes seconds, which only this many passes pay for.
@@ -36,7 +30,7 @@ PASSES_A_RANK = {"cpu": 2, "cuda": 200}
 @dataclass(frozen=True)
 class Task:
     saved: SavedModel
-    text: Text
+    text: Text | Replies
     seq: int
     rows: int  # in one pass
     bf16: bool
@@ -48,16 +42,16 @@ def score(
     saved: SavedModel, paths: tuple[str, ...], config: ScoreConfig, notify: Callable[[str], None]
 ) -> dict[str, Any]:
     seq, device = config.seq or saved.usual_seq, hardware.device_type(config.device)
-    if seq > saved.config.seq and not isinstance(saved.config, TransformerConfig):
+    if seq > saved.spec.most_positions:
         raise UsageError(
-            f"--seq {seq} is more than the {saved.config.seq} positions that this model has learnt"
+            f"--seq {seq} is more than the {saved.spec.most_positions} positions that this model has learnt"
         )
     text = choose_text(saved, paths, config, seq, notify)
     bf16 = config.bf16
     if bf16 is None:
         bf16 = bool(saved.recipe.get("bf16")) and hardware.has_bf16(device)
-    elif bf16 and not isinstance(saved.config, TransformerConfig):
-        raise UsageError("the equilibrium transformer is computed in fp32 only; leave --bf16 out")
+    elif bf16 and "bf16" in saved.spec.unused:
+        raise UsageError(f"a model of kind {saved.spec.kind} is computed in fp32 only; leave --bf16 out")
     rows = rows_in_a_pass(saved.recipe.get("micro_batch", 0) * saved.config.seq, seq)
     task = Task(saved, text, seq, rows, bf16, device, run_settings(saved).get("threads", 1))
 
@@ -79,7 +73,7 @@ def score(
     if not math.isfinite(loss):
         raise RunError("the loss is not finite, so the model's run has diverged; try an earlier checkpoint")
 
-    size = sum(target_bytes(part, text.tokenizer) for part in text.parts)
+    size = text.bytes
     return {
         "format": FORMAT,
         "model": saved.name,
@@ -101,32 +95,15 @@ def _load(task: Task, device: torch.device) -> Objective:
     slices = saved.recipe.get("slices") or 1
     name = usable_ops(saved.recipe.get("ops", "tuned"), device.type)
     ops = choose_ops(name, device.type, saved.recipe.get("flash", True))
-    model: Transformer | EquilibriumTransformer
-    with torch.device("meta"):
-        if isinstance(saved.config, TransformerConfig):
-            model = Transformer(saved.config, ops)
-        else:
-            model = EquilibriumTransformer(saved.config)
-    sharded = lay_out(model, Mesh(device), slices, torch.bfloat16 if task.bf16 else torch.float32)
-    sharded.fill(lambda tensor: saved.tensor(tensor.name))
-    # The equilibrium rules differ only in their gradients.
-    return Backprop(model) if isinstance(model, Transformer) else make_rule("bptt", model, EqpropConfig(), 0)
+    module, first = saved.spec.build(Options(ops))
+    weights, dtype = saved.weights(first), torch.bfloat16 if task.bf16 else torch.float32
+    lay_out(saved.spec, module, Mesh(device), slices, dtype).fill(lambda tensor: weights(tensor.name))
+    return saved.spec.objective(module, {})
 
 
 def _mean_loss(task: Task, rule: Objective | None) -> float:
     hardware.keep_freed_memory()
     with connect(task.device, threads=task.threads) as mesh:
         rule = rule or _load(task, mesh.device)
-        parts, targets = [], task.text.targets
-        for tokens in task.text.parts:
-            tail = (len(tokens) - 1) % task.seq
-            parts += [
-                (Windows(tokens, task.seq), len(tokens) - 1 - tail),
-                (Windows(tokens[-tail - 1 :], tail), tail),
-            ]
-        # As shares of the whole, so that with no tail the mean keeps its bits.
-        return sum(
-            validation_loss(rule, windows, mesh, task.rows) * (count / targets)
-            for windows, count in parts
-            if count
-        )
+        shares = task.text.shares(task.seq)
+        return sum(validation_loss(rule, rows, mesh, task.rows) * share for rows, share in shares)

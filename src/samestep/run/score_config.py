@@ -18,6 +18,10 @@ class ScoreConfig:
     """The width of an id in .bin files with no header."""
     text_field: str | None = None
     """The field of JSON Lines and Parquet records that holds the text. Default: text."""
+    chat: bool | None = None
+    """The records are conversations. Default: if the first is one, and has no text field."""
+    chat_template: str | None = None
+    """chatml, plain, a .jinja file, or a model to take it from. Default: the model's own."""
     seq: int | None = None
     """Tokens in a window. Default: the run's context, and at most 512 for a Hugging Face model."""
     bf16: bool | None = None

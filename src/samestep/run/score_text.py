@@ -1,18 +1,23 @@
 """The tokens that `samestep eval` measures, and how many bytes they stand for."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
 
 from samestep.config.file import read_config
 from samestep.config.flags import Settings, names_in
+from samestep.data.batches import Windows
 from samestep.data.config import DataConfig
-from samestep.data.corpus import prepare
+from samestep.data.conversations import Conversations
 from samestep.data.tokenizer import ByteTokenizer, Tokenizer
 from samestep.data.tokens import Tokens
 from samestep.errors import UsageError
 from samestep.models.locate import tokenizer_of
 from samestep.models.saved import SavedModel
 from samestep.run import run_folder
+from samestep.run.reading import is_chat, read_corpus
 from samestep.run.score_config import ScoreConfig
 
 DECODE_BLOCK = 1 << 16
@@ -29,6 +34,44 @@ class Text:
     def targets(self) -> int:
         return sum(len(part) - 1 for part in self.parts)
 
+    @property
+    def bytes(self) -> int:
+        return sum(target_bytes(part, self.tokenizer) for part in self.parts)
+
+    def shares(self, seq: int) -> list[tuple[Windows, float]]:
+        """Sets of rows, each with its weight in the mean. A lone set's is 1, so its mean keeps its bits."""
+        counted = []
+        for tokens in self.parts:
+            tail = (len(tokens) - 1) % seq
+            counted += [
+                (Windows(tokens, seq), len(tokens) - 1 - tail),
+                (Windows(tokens[-tail - 1 :], tail), tail),
+            ]
+        return [(windows, count / self.targets) for windows, count in counted if count]
+
+
+@dataclass(frozen=True)
+class Replies:
+    """The same for conversations, of which only the assistant's tokens count."""
+
+    parts: list[Conversations]
+    tokenizer: Tokenizer
+    held_out: bool
+
+    def _each(self) -> Iterator[np.ndarray]:
+        return (part.targets(index) for part in self.parts for index in range(len(part)))
+
+    @property
+    def targets(self) -> int:
+        return sum(map(len, self._each()))
+
+    @property
+    def bytes(self) -> int:
+        return sum(len(self.tokenizer.decode(ids).encode()) for ids in self._each())
+
+    def shares(self, seq: int) -> list[tuple[Conversations, float]]:
+        return [(part, len(part) / sum(map(len, self.parts))) for part in self.parts]
+
 
 def run_settings(saved: SavedModel) -> Settings:
     """The config.toml in a checkpoint or beside best/. A model file kept elsewhere has none."""
@@ -39,7 +82,7 @@ def run_settings(saved: SavedModel) -> Settings:
 
 def choose_text(
     saved: SavedModel, paths: tuple[str, ...], config: ScoreConfig, seq: int, notify: Callable[[str], None]
-) -> Text:
+) -> Text | Replies:
     """All of `paths`; or the whole windows of the run's validation split, as training measures it."""
     held_out = config.held_out or not paths
     val_tokens = saved.recipe.get("val_tokens")
@@ -66,8 +109,14 @@ def choose_text(
         flags | stored | {name: value for name, value in given.items() if value not in (None, ())}
     )
     data = DataConfig(**{name: settings[name] for name in names_in("data") if name in settings})
+    data = replace(
+        data, chat=data.chat if config.chat is None else config.chat, chat_template=config.chat_template
+    )
+    data = replace(data, chat=is_chat(data, measuring=not held_out))
     try:
-        corpus = prepare(data, notify, tokenizer_of(saved), measuring=not held_out)
+        corpus, _ = read_corpus(
+            data, tokenizer_of(saved), saved.hf_files, seq, notify, measuring=not held_out
+        )
     except UsageError as error:
         if paths:
             raise
@@ -80,12 +129,19 @@ def choose_text(
             raise UsageError("the corpus has one token, which leaves none to predict; add text")
         if trained_on:
             notify("the model was trained on this corpus; --held-out measures only its validation split")
+        if data.chat:
+            chats: Any = corpus.split(seq, 0)[0]
+            notify(chats[0].describe())
+            return Replies(chats, corpus.tokenizer, held_out)
         return Text([corpus.tokens], corpus.tokenizer, held_out)
     if not trained_on:
         raise UsageError(
             f"{', '.join(data.corpus) or 'the built-in text'} is not the text that the run was trained on. Name "
             "that text with --held-out, or name any corpus without it to measure all of that"
         )
+    if data.chat:
+        chats = corpus.split(seq, val_tokens)[1]
+        return Replies(chats, corpus.tokenizer, held_out)
     parts = [passage.tokens for passage in corpus.split(saved.recipe["seq"], val_tokens)[1]]
     whole = [Tokens([part], 0, ((len(part) - 1) // seq * seq or len(part) - 1) + 1) for part in parts]
     return Text(whole, corpus.tokenizer, held_out)

@@ -1,8 +1,9 @@
 """Everything that can be settled, or refused, before a rank starts."""
 
+import functools
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from samestep.checkpoint.manifest import Manifest
@@ -11,26 +12,27 @@ from samestep.config.flags import Settings, TrainConfig
 from samestep.config.length import LENGTHS
 from samestep.config.overlay import overlay
 from samestep.config.recipe import check_continuation, recipe_of
-from samestep.config.resolve import count_ranks, refuse_unused, resolve
-from samestep.data.corpus import Corpus, prepare
+from samestep.config.resolve import count_ranks, resolve
+from samestep.data.chat_template import BUILT_IN
+from samestep.data.corpus import Corpus
 from samestep.data.decode import read_text
 from samestep.data.mixture import Mixture
 from samestep.data.tokenizer import Tokenizer
-from samestep.eqprop import config as eqprop
 from samestep.errors import UsageError, flag
 from samestep.mesh import hardware
-from samestep.models.compiling import require_compiler
-from samestep.models.config import TransformerConfig
-from samestep.models.saved import AnyConfig, SavedModel
+from samestep.models import user_code
+from samestep.models.hf_files import Files
+from samestep.models.saved import SavedModel
+from samestep.models.spec import ModelSpec
 from samestep.optim.schedule import learning_rate
 from samestep.run import branch, resume, run_folder
 from samestep.run.data import RunData, arrange, steps_for
 from samestep.run.pretrained import (
-    open_pretrained,
-    pretrained_settings,
+    find_origin,
     pretrained_tokenizer,
     with_fingerprint,
 )
+from samestep.run.reading import read_corpus, read_tokenizer, with_chat_defaults
 
 Notify = Callable[[str], None]
 # A resumed job may have come back on other hardware, so these are chosen afresh.
@@ -47,6 +49,7 @@ class Request:
     resume: bool = False
     stop_after: int | None = None
     parent: Path | None = None  # the checkpoint that --from names
+    replayed: Manifest | None = None  # a checkpoint that describes the model, where --init is not at hand
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class RunSpec:
     config: TrainConfig  # resolved
     corpus: Corpus
     data: RunData
-    model: AnyConfig
+    model: ModelSpec
     device: str
     ranks: int
     out: Path | None = None
@@ -63,13 +66,14 @@ class RunSpec:
     pretrained: SavedModel | None = None
     slices_from_tp: bool = False
     parent: Manifest | None = None  # where a branch starts until it has a checkpoint of its own
+    hf_files: Files = field(default_factory=dict)  # what an export will give back
 
     @property
     def recipe(self) -> Settings:
         fingerprints = {"corpus": self.corpus.fingerprint, "tokenizer": self.corpus.tokenizer.fingerprint}
         if earlier := self.data.fingerprints[:-1]:
             fingerprints["earlier_corpus"] = " ".join(earlier)
-        return fingerprints | recipe_of(self.config)
+        return fingerprints | self.model.fingerprints() | recipe_of(self.config)
 
     @property
     def micro_batch(self) -> int:
@@ -109,25 +113,22 @@ class RunSpec:
 def _absolute(settings: Settings) -> Settings:
     """So that config.toml means the same from any folder."""
     paths = {
-        name: settings[name] for name in ("tokenizer", "init") if os.path.exists(settings.get(name) or "")
+        name: settings[name]
+        for name in ("tokenizer", "init", "chat_template")
+        if os.path.exists(settings.get(name) or "")
     }
-    paths = {name: path for name, path in paths.items() if path not in ("byte", "char")}
+    paths = {name: path for name, path in paths.items() if path not in ("byte", "char", *BUILT_IN)}
     if settings.get("ckpt"):
         paths["ckpt"] = settings["ckpt"]
     lists = {
         name: tuple(map(os.path.abspath, settings[name])) for name in ("corpus", "val") if name in settings
     }
-    return settings | {name: os.path.abspath(path) for name, path in paths.items()} | lists
-
-
-def _model_config(config: TrainConfig) -> AnyConfig:
-    if config.step.rule == "backprop":
-        shape = asdict(config.model)
-        return TransformerConfig(**{each.name: shape[each.name] for each in fields(TransformerConfig)})
-    from samestep.eqprop.rule import model_config
-
-    names = ("vocab_size", "dim", "heads", "seq", "qk_norm")
-    return model_config(config.eqprop, **{name: getattr(config.model, name) for name in names})
+    return (
+        settings
+        | user_code.normalised(settings)
+        | {name: os.path.abspath(path) for name, path in paths.items()}
+        | lists
+    )
 
 
 def resolve_run(
@@ -142,26 +143,17 @@ def resolve_run(
         earlier = branch.open_parent(request.parent, given)
         parent = earlier.manifest
     stored, manifest = earlier.settings, earlier.manifest
+    code = given["model"] if request.flags.get("model") else None
     if manifest:
-        given = resume.with_same_init(earlier, given, warn)
+        given = resume.with_same_init(earlier, given, code, warn)
 
-    rule: str = (stored | given).get("rule", "backprop")
-    if stored and rule != stored["rule"]:
-        check_continuation({"steps": 0, "rule": stored["rule"]}, {"steps": 0, "rule": rule}, out)
-    refuse_unused(given, rule)
-    settings = overlay(eqprop.DEFAULTS if rule != "backprop" else {}, {"rule": rule})
-    # Once there is a checkpoint, the first weights are no longer needed.
-    init = None if manifest else given.get("init", stored.get("init"))
-    pretrained = open_pretrained(init, notify, warn) if init else None
-    if pretrained:
-        settings = overlay(settings, pretrained_settings(pretrained, given, rule))
+    origin = find_origin(code, given, stored, manifest or request.replayed, notify, warn)
+    settings, pretrained = origin.settings, origin.pretrained
     settings = overlay(settings, {name: value for name, value in stored.items() if name not in NOT_INHERITED})
-    settings = overlay(settings, given)
+    settings = with_chat_defaults(overlay(settings, given))
     config = resolve(TrainConfig.of(settings), warn)
     _mention_dropped(request, config, warn)
     device = hardware.device_type(config.kernels.device)
-    if config.kernels.compile:
-        require_compiler(device)
     assert config.step.micro_batch
     micro_batches = -(-config.step.sequences // config.step.micro_batch)
     ranks = count_ranks(config, device, micro_batches, insisted="ranks" in request.flags)
@@ -173,11 +165,20 @@ def resolve_run(
             if parent
             else earlier.tokenizer()
         )
-    elif pretrained:
+    elif pretrained and not request.replayed:
         tokenizer = pretrained_tokenizer(pretrained, given.get("tokenizer"), config.data)
     if tokenizer is None and config.at(1).data != config.data:  # char and bpe:N come from the first corpus
-        tokenizer = prepare(config.at(1).data).tokenizer
-    corpus = prepare(config.data, notify, tokenizer)
+        tokenizer = read_tokenizer(config.at(1).data)
+    # A checkpoint has the template that its run was given.
+    kept: Settings = (
+        {"chat_template": None}
+        if origin.hf_files and (manifest or request.replayed) and "chat_template" not in request.flags
+        else {}
+    )
+    read = functools.partial(
+        read_corpus, seq=config.model.seq, padded=bool(config.kernels.compile) and not config.kernels.portable
+    )
+    corpus, hf_files = read(replace(config.data, **kept), tokenizer, origin.hf_files, notify=notify)
     if parent and "val_tokens" not in given:
         settings |= {"val_tokens": branch.val_tokens_for(config, corpus, parent)}
 
@@ -189,17 +190,17 @@ def resolve_run(
 
     # The length may depend on the data, and the warm-up on the length.
     config = completed(settings)
-    data = arrange(config, corpus, lambda earlier: prepare(earlier, tokenizer=corpus.tokenizer))
+    data = arrange(config, corpus, lambda earlier: read(earlier, corpus.tokenizer, hf_files)[0])
     config = completed(settings | dict.fromkeys(LENGTHS) | {"steps": steps_for(config, data)})
     if (last := max(config.step.skip_steps, default=0)) > config.step.steps and "skip_steps" in request.flags:
         raise UsageError(f"--skip-steps {last} is past the run's {config.step.steps} steps")
-    if pretrained:
+    if pretrained and not manifest:
         config = with_fingerprint(config, pretrained, corpus.fingerprint, warn)
     spec = RunSpec(
         config,
         corpus,
         data,
-        _model_config(config),
+        origin.model(config),
         device,
         ranks,
         out,
@@ -208,6 +209,7 @@ def resolve_run(
         pretrained,
         slices_from_tp="slices" not in settings and config.layout.tp > 1,
         parent=parent,
+        hf_files=hf_files,
     )
 
     if parent:

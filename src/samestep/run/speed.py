@@ -4,19 +4,9 @@ import time
 from collections.abc import Mapping
 
 from samestep.mesh import hardware
-from samestep.models.config import TransformerConfig
 from samestep.run.trainer import Trainer
 
 WARM_UP_STEPS = 2  # these compile kernels and touch memory for the first time
-
-
-def flops_per_token(model: TransformerConfig) -> int:
-    """Of the matrix products in a forward and a backward pass, with attention counted in full."""
-    inner = model.heads * model.head_dim
-    block = (
-        model.dim * (2 * inner + 2 * model.kv_heads * model.head_dim + 3 * model.ffn) + 2 * inner * model.seq
-    )
-    return 6 * (model.layers * block + model.dim * model.vocab_size)
 
 
 class Speedometer:
@@ -24,29 +14,38 @@ class Speedometer:
         spec, peak = trainer.spec, hardware.peak_flops(trainer.mesh.device)
         self.tokens = spec.config.step.sequences * spec.config.model.seq
         self._utilisation = None  # for each token a second
-        if peak and spec.config.kernels.bf16 and isinstance(spec.model, TransformerConfig):
-            self._utilisation = flops_per_token(spec.model) / (peak * trainer.mesh.size)
+        if (
+            peak
+            and spec.config.kernels.bf16
+            and (flops := spec.model.flops_per_token())
+            and not spec.config.data.chat
+        ):
+            self._utilisation = flops / (peak * trainer.mesh.size)
         self._trainer, self._started_at = trainer, 0.0  # when the GPU went on to the step that is under way
-        self._seen = self._steps = 0
+        self._ragged = bool(spec.config.data.chat)
+        self._seen = self._steps = self._tokens = 0
         self._seconds = self._exchange_ms = 0.0
 
-    def add(self, seconds: float, row: Mapping[str, float]) -> dict[str, float]:
+    def add(self, seconds: float, row: Mapping[str, float], targets: float) -> dict[str, float]:
         """Count a step, and return its figures for the log."""
         now = time.perf_counter()
         seconds = now - self._started_at if self._started_at else seconds
         self._started_at = now if self._trainer.started else 0.0
         self._seen += 1
         if self._seen <= WARM_UP_STEPS + 1:  # a warm-up step counts only until there is a later one
-            self._steps, self._seconds, self._exchange_ms = 0, 0.0, 0.0
+            self._steps, self._tokens, self._seconds, self._exchange_ms = 0, 0, 0.0, 0.0
         self._steps += 1
         self._seconds += seconds
         self._exchange_ms += row["exchange_ms"]
-        rate = self.tokens / seconds
+        # Of conversations only the targets count, and their number varies.
+        tokens, counted = (int(targets), {"targets": int(targets)}) if self._ragged else (self.tokens, {})
+        self._tokens += tokens
+        rate = tokens / seconds
         mfu = {"mfu": round(rate * self._utilisation, 4)} if self._utilisation else {}
-        return {"tokens_per_second": round(rate, 1), **mfu}
+        return {"tokens_per_second": round(rate, 1), **mfu, **counted}
 
     def summary(self) -> dict[str, float | None]:
         if not self._steps:
             return {"tokens_per_second": None, "exchange_ms": None}
-        rate = self.tokens * self._steps / self._seconds
+        rate = self._tokens / self._seconds
         return {"tokens_per_second": round(rate, 1), "exchange_ms": round(self._exchange_ms / self._steps, 3)}

@@ -10,6 +10,7 @@ from samestep.checkpoint.manifest import Manifest
 from samestep.engine.engine import Engine, StepResult
 from samestep.engine.running_hash import as_number
 from samestep.mesh.mesh import Mesh
+from samestep.models.spec import FirstWeights
 from samestep.run import assemble
 from samestep.run.spec import RunSpec
 
@@ -25,29 +26,34 @@ class Trainer(Engine):
         step, layout = self.config.step, self.config.layout
         dtype = torch.bfloat16 if self.config.kernels.bf16 else torch.float32
         ops = assemble.ops_of(spec)
-        self.model = assemble.skeleton(spec, ops)
+        self.model, first = assemble.build(spec, ops)
+        self._first: FirstWeights | None = first
         small = spec.micro_batch * self.config.model.seq <= STREAM_TOKENS
         small &= sum(parameter.numel() for parameter in self.model.parameters()) <= STREAM_WEIGHTS
         self.validation = spec.data.validation
         super().__init__(
-            assemble.lay_out(self.model, mesh, step.slices or 1, dtype, layout.zero),
-            assemble.make_rule(spec, self.model),
+            assemble.lay_out(spec.model, self.model, mesh, step.slices or 1, dtype, layout.zero),
+            spec.model.objective(self.model, self.config.settings()),
             spec.dataset(),
             ops=ops,
             optimizer=self.config.update,
             schedule=spec.learning_rate,
             micro_batch=spec.micro_batch,
             seed=step.seed,
-            is_embedding=self.model.is_embedding,
+            is_embedding=spec.model.is_embedding,
             streams=STREAMS if small and layout.graphs else 1,
             graphs=layout.graphs,
         )
+        self.sharded.frozen.fill(lambda tensor: first(tensor.name))
 
     def initialise(self) -> None:
-        self.sharded.fill(lambda tensor: assemble.initial(self.spec, self.model, tensor))
+        # Let go, since a user's constructor has made a whole model for it.
+        first, self._first = self._first or assemble.build(self.spec, assemble.ops_of(self.spec))[1], None
+        self.weights.fill(lambda tensor: first(tensor.name))
 
     def restore(self, manifest: Manifest) -> None:
         """Take up the state of a checkpoint whose files have been checked."""
+        self._first = None
         mine = self.state(self.partition.updated(self.mesh.rank))
         self.mesh.world.together(lambda: store.load(manifest, mine))
         self.weights.publish()

@@ -60,7 +60,7 @@ def candidates(spec: RunSpec) -> list[Layout]:
     """Every way of exchanging and of sharding at least once, rather than every combination."""
     most, slices = most_ranks(spec), spec.config.step.slices or 1
     busiest = min(hardware.workers(spec.device, spec.config.kernels.threads), spec.micro_batches)
-    layouts = [Layout(recompute=True)] if spec.config.step.rule == "backprop" else []
+    layouts = [Layout(recompute=True)] if spec.model.can_recompute else []
     # Two numbers add up alike in either order, so only a third rank can show a wrong order.
     layouts += [Layout(2), Layout(2, shared_memory=False), BESIDE_DDP, Layout(3 if most > 2 else 2, zero=0)]
     layouts += [Layout(3 if most > 2 else 2, zero=2), Layout(2, zero=3, shared_memory=False), Layout(busiest)]
@@ -84,6 +84,6 @@ def fits(spec: RunSpec, layout: Layout, followed: bool = False) -> bool:
     each = sum(estimate(layout.apply(spec)).values()) + PROCESS_BYTES
     if followed:
         logits = spec.micro_batch * spec.model.seq * spec.model.vocab_size
-        each += 4 * (REFERENCE_COPIES * sum(assemble.parameter_counts(assemble.skeleton(spec))) + 3 * logits)
+        each += 4 * (REFERENCE_COPIES * sum(assemble.parameter_counts(spec.model)) + 3 * logits)
         each += 2 * estimate(BASELINE.apply(spec))["activations"]  # in fp32, at worst
     return each * (1 if spec.device == "cuda" else layout.ranks) <= _memory(spec.device)

@@ -109,8 +109,10 @@ class Followed(Observed):
         self.agreement, self._tolerances = Agreement(), tolerances(spec)
         self._parts = self.partition.updated(mesh.rank)
         self._loop = PlainLoop(spec, mesh)
-        self._parameters = dict(self._loop.model.named_parameters())
-        self._plain = PlainUpdate(self.config.update, self._parameters, self._loop.model.is_embedding)
+        self._parameters = {
+            name: each for name, each in self._loop.model.named_parameters() if each.requires_grad
+        }
+        self._plain = PlainUpdate(self.config.update, self._parameters, spec.model.is_embedding)
         self._mean: dict[str, Tensor] = {}  # our gradient, before clipping
 
     def gradient(self, step: int, flags: Sequence[float] = ()) -> Reduced:

@@ -13,22 +13,35 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from samestep.engine import noise
 from samestep.engine.objective import MicroBatch
-from samestep.mesh import hardware
 from samestep.mesh.mesh import Mesh
-from samestep.models.base import LanguageModel
-from samestep.models.transformer import Transformer
+from samestep.models.foreign import ForeignSpec, replace_parameters
+from samestep.models.spec import ModelSpec
 from samestep.ops.reference import Ops
 from samestep.run import assemble
 from samestep.run.spec import RunSpec
-from samestep.seeds import seed_of
 
 
-def _network(spec: RunSpec, device: torch.device) -> LanguageModel:
-    model = assemble.skeleton(spec, Ops(bool(spec.config.kernels.flash))).to_empty(device=device)
-    if isinstance(model, Transformer):
-        model.recompute = False
-    return model
+def _network(spec: RunSpec, device: torch.device) -> nn.Module:
+    model, first = assemble.build(spec, Ops(bool(spec.config.kernels.flash)), plain=True)
+    # The trained weights are set before each step.
+    replace_parameters(
+        model,
+        lambda name, old: nn.Parameter(
+            torch.zeros(old.shape) if old.requires_grad else first(name), old.requires_grad
+        ),
+    )
+    return model.to(device)
+
+
+class _Logits(nn.Module):
+    def __init__(self, kind: ModelSpec, model: nn.Module) -> None:
+        super().__init__()
+        self.kind, self.model = kind, model
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.kind.logits(self.model, ids)
 
 
 class _PlainObjective(nn.Module):
@@ -36,24 +49,24 @@ class _PlainObjective(nn.Module):
 
     def __init__(self, spec: RunSpec, device: torch.device) -> None:
         super().__init__()
-        self.model, self.rule = _network(spec, device), None
-        if not isinstance(self.model, Transformer):
+        self.logits, self.rule = _Logits(spec.model, _network(spec, device)), None
+        if not spec.model.backpropagates:
             # These rules call backward themselves, which DDP must not see: they get a twin with the same storage.
-            twin = assemble.skeleton(spec)
-            twin.load_state_dict(self.model.state_dict(), assign=True)
-            self.rule = assemble.make_rule(spec, twin)
+            twin = _network(spec, device)
+            twin.load_state_dict(self.logits.model.state_dict(), assign=True)
+            self.rule = spec.model.objective(twin, spec.config.settings())
 
     def forward(self, batch: MicroBatch, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         if self.rule is None:
-            weights = {name: weight.to(dtype) for name, weight in self.model.named_parameters()}
-            logits = torch.func.functional_call(self.model, weights, batch.inputs)
+            weights = {name: weight.to(dtype) for name, weight in self.logits.named_parameters()}
+            logits = torch.func.functional_call(self.logits, weights, batch.inputs.contiguous())
             loss = F.cross_entropy(
                 logits.flatten(0, 1).float(), batch.targets.flatten(), reduction="none"
             ).sum()
             return loss.detach(), loss
         self.rule.model.zero_grad()
         loss = torch.as_tensor(self.rule.gradients(batch)["loss"])
-        pairs = zip(self.model.parameters(), self.rule.model.parameters(), strict=True)
+        pairs = zip(self.logits.parameters(), self.rule.model.parameters(), strict=True)
         return loss, torch.stack(
             [(w * (0 if twin.grad is None else twin.grad)).sum() for w, twin in pairs]
         ).sum()
@@ -63,23 +76,32 @@ class PlainLoop:
     def __init__(self, spec: RunSpec, mesh: Mesh) -> None:
         self.spec, self.mesh = spec, mesh
         objective = _PlainObjective(spec, mesh.device)
-        self.model, self.rule = objective.model, objective.rule
+        self.model, self.rule = objective.logits.model, objective.rule
         self._module: Any = objective
         if mesh.size > 1:
-            self._module = DistributedDataParallel(objective, process_group=mesh.world.group)
+            self._module = DistributedDataParallel(
+                objective,
+                process_group=mesh.world.group,
+                find_unused_parameters=isinstance(spec.model, ForeignSpec),
+            )
         self._source = spec.dataset()
 
     def batches(self, step: int) -> list[MicroBatch]:
-        tokens = torch.from_numpy(self._source.rows(step, 0, self._source.batch)).to(self.mesh.device)
+        size, rows = self.spec.micro_batch, self._source.batch
         return [
-            MicroBatch(rows[:, :-1], rows[:, 1:], step, index, index * self.spec.micro_batch)
-            for index, rows in enumerate(tokens.split(self.spec.micro_batch))
+            MicroBatch.of(
+                self._source.rows(step, first, min(first + size, rows)),
+                step=step,
+                index=index,
+                first_row=first,
+            ).to(self.mesh.device)
+            for index, first in enumerate(range(0, rows, size))
         ]
 
     def gradient(self, step: int, dtype: torch.dtype) -> tuple[float, dict[str, Tensor]]:
         """Collective: the step's mean loss and its gradient."""
         batches, ranks = self.batches(step), self.mesh.size
-        targets = sum(batch.targets.numel() for batch in batches)
+        targets = sum(int((batch.targets >= 0).sum()) for batch in batches)
         # DDP waits for a backward pass on every rank, so one with no work makes one that counts for nothing.
         mine, weight = (
             (batches[self.mesh.rank :: ranks], 1) if self.mesh.rank < len(batches) else (batches[:1], 0)
@@ -87,8 +109,7 @@ class PlainLoop:
         total = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
         self.model.zero_grad()
         for batch in mine:
-            seed = seed_of(self.spec.config.step.seed, "noise", step, batch.index)
-            hardware.generator(self.mesh.device).manual_seed(seed)
+            noise.seed(self.mesh.device, self.spec.config.step.seed, "noise", step, batch.index)
             with self._module.no_sync() if ranks > 1 and batch is not mine[-1] else contextlib.nullcontext():
                 loss, objective = self._module(batch, dtype)
                 (objective * (weight * ranks / targets)).backward()  # DDP divides by the ranks

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from samestep.mesh.slices import Slices
 from samestep.mesh.tree import Terms
-from samestep.ops.attention import Heads, Rotary, rotary
+from samestep.ops.attention import Heads, Rotary, Scaling, rotary
 from samestep.ops.cuda import sums
 from samestep.ops.cuda.attention import WIDEST_HEAD, Attention
 from samestep.ops.cuda.vocabulary import CrossEntropy, Embedding
@@ -46,8 +46,10 @@ class CudaOps(Ops):
     def embedding(self, table: Tensor, ids: Tensor) -> Tensor:
         return Embedding.apply(table, ids)
 
-    def rotary(self, start: int, stop: int, width: int, theta: float, like: Tensor) -> Rotary:
-        tables = rotary(start, stop, width, theta, torch.float32, like.device)
+    def rotary(
+        self, start: int, stop: int, width: int, theta: float, like: Tensor, scaling: Scaling = ()
+    ) -> Rotary:
+        tables = rotary(start, stop, width, theta, torch.float32, like.device, scaling)
         if like.is_cuda and torch.cuda.is_current_stream_capturing():
             self._captured.add(tables)
         return tables

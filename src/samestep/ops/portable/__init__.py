@@ -11,7 +11,7 @@ from samestep.errors import UsageError
 from samestep.mesh import hardware
 from samestep.mesh.partition import BLOCK
 from samestep.mesh.slices import Slices
-from samestep.ops.attention import Heads, Rotary
+from samestep.ops.attention import Heads, Rotary, Scaling
 from samestep.ops.portable import attention, fusion, layers, loss, noise
 from samestep.ops.portable.arithmetic import SMALLEST_NORMAL, total
 from samestep.ops.reference import Ops, Stretch
@@ -42,8 +42,10 @@ class PortableOps(Ops):
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         return layers.RMSNorm.apply(self.fuse, x, gain, eps)
 
-    def rotary(self, start: int, stop: int, width: int, theta: float, like: Tensor) -> Rotary:
-        return attention.rotary(start, stop, width, theta, like.device)
+    def rotary(
+        self, start: int, stop: int, width: int, theta: float, like: Tensor, scaling: Scaling = ()
+    ) -> Rotary:
+        return attention.rotary(start, stop, width, theta, like.device, scaling)
 
     def attention(
         self,

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.ops.attention import Heads, Rotary
+from samestep.ops.attention import Heads, Rotary, Scaling, stretched
 from samestep.ops.portable.arithmetic import divide, exp, on_grid, total, total_up_to_one
 from samestep.ops.portable.fusion import Fuse, constants, unfused
 from samestep.ops.portable.layers import rms_norm, rms_norm_backward
@@ -25,8 +25,11 @@ SHORT = 1024
 
 
 @functools.lru_cache(maxsize=64)
-def rotary(start: int, stop: int, width: int, theta: float, device: torch.device) -> Rotary:
+def rotary(
+    start: int, stop: int, width: int, theta: float, device: torch.device, scaling: Scaling = ()
+) -> Rotary:
     rates = np.array([power(theta, -pair / width) for pair in range(0, width, 2)])
+    rates = stretched(rates, scaling)
     turns = np.arange(start, stop, dtype=np.float64)[:, None] * (rates / math.tau)
     cos, sin = (torch.from_numpy(cos_of_turns(each)).float() for each in (turns, turns - 0.25))
     return Rotary(torch.cat([cos, cos], -1).to(device), torch.cat([-sin, sin], -1).to(device))

@@ -1,0 +1,67 @@
+"""`samestep chat`."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from samestep.cli import console
+from samestep.cli.parse import parse
+from samestep.cli.stored_model import StoredModel
+from samestep.models.sampling_config import SamplingConfig
+
+
+@dataclass(frozen=True)
+class Options(StoredModel):
+    """Talk to a model. Each line of standard input is a message; /new starts afresh, and Ctrl-D ends."""
+
+    system: str | None = None
+    """A system prompt. Default: the template's own, if it has one."""
+    chat_template: str | None = None
+    """chatml, plain, a .jinja file, or a model to take it from. Default: the model's own."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto takes a GPU if there is one."""
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
+
+
+def _messages() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from sys.stdin
+        return
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` line editing)
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input("\n> ")
+    console.say()
+
+
+def main(argv: Sequence[str]) -> int:
+    options = parse(Options, argv, "chat")
+    from samestep.models import hf_files
+    from samestep.models.locate import tokenizer_of
+    from samestep.models.writer import Writer, until
+
+    saved = options.open()
+    template, _ = hf_files.chat_template(
+        saved.hf_files, options.chat_template, tokenizer_of(saved), saved.spec.seq
+    )
+    writer = Writer(saved, options.device)
+    writer.stops.add(template.end_of_turn_id)
+    system = [{"role": "system", "content": options.system}] if options.system else []
+    room = writer.spec.seq - min(options.sampling.tokens, writer.spec.seq // 2)
+    history: list[dict[str, str]] = []
+    for turn, text in enumerate(filter(None, map(str.strip, _messages()))):
+        if text == "/new":
+            history.clear()
+            continue
+        history.append({"role": "user", "content": text})
+        while len(prompt := template.prompt_ids(system + history)) > room and len(history) > 1:
+            console.note("the context is full, so the oldest exchange is forgotten")
+            del history[:2]
+        pieces = writer.write(
+            prompt, replace(options.sampling, seed=(options.sampling.seed + turn) % (1 << 63))
+        )
+        history.append({"role": "assistant", "content": console.stream(until(pieces, template.end_of_turn))})
+    return 0

@@ -1,0 +1,83 @@
+"""samestep's own transformer as a kind of model. It is the one with tuned kernels and --tp."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from samestep.engine.objective import Objective
+from samestep.errors import UsageError
+from samestep.mesh.slices import Slices
+from samestep.models import sliced
+from samestep.models.backprop import Backprop
+from samestep.models.compiling import compile_blocks
+from samestep.models.config import INHERITED, TransformerConfig
+from samestep.models.hf_config import to_config_json
+from samestep.models.spec import FirstWeights, ModelSpec, Options, Settings, seeded_by_name
+from samestep.models.transformer import Transformer
+from samestep.ops.cpu.vocabulary import CHUNK_ELEMENTS
+from samestep.ops.portable import PortableOps
+
+
+class BuiltinSpec(ModelSpec):
+    config: TransformerConfig
+
+    Config = TransformerConfig
+    title = "transformer"
+    free = ("seq", "dropout")
+    tuned = True
+
+    def flags(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self.config).items() if name not in INHERITED}
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in super().describe().items() if value or name not in INHERITED
+        }  # as older versions wrote it
+
+    def summary(self) -> str:
+        config = self.config
+        layers = f"{config.layers} layer{'s' * (config.layers > 1)}"
+        heads = f"{config.heads} head{'s' * (config.heads > 1)}"
+        return f"{layers}, width {config.dim}, {heads}, context {config.seq}, ffn {config.ffn}"
+
+    def network(self, options: Options) -> tuple[nn.Module, FirstWeights]:
+        if self.config.qkv_bias and isinstance(options.ops, PortableOps):
+            raise UsageError("--ops portable does not define the biases that this model has; leave it out")
+        with torch.device("meta"):
+            model = Transformer(self.config, options.ops, recompute=options.recompute)
+        return model, seeded_by_name(model, options.seed)
+
+    def sliced_dim(self, name: str) -> int | None:
+        return sliced.SLICED_DIMS.get(name.split(".")[-2])
+
+    def keep_slices(self, model: Transformer, slices: Slices) -> None:
+        sliced.keep_slices(model, slices)
+
+    def objective(self, model: Transformer, settings: Settings) -> Objective:
+        if settings.get("compile") and settings["ops"] != "portable":  # which compiles its own operations
+            compile_blocks(model, sliced=settings["slices"] != 1)
+        return Backprop(model)
+
+    def activations(self, tokens: int, settings: Settings, device: str) -> int:
+        config, tp = self.config, settings["tp"]
+        scores = 0 if settings["flash"] else config.heads * config.seq
+        cut = (4 * config.heads + 4 * config.kv_heads) * config.head_dim + scores + 4 * config.ffn
+        block = 6 * config.dim + cut // tp
+        kept = (
+            2 * block + config.layers * config.dim if settings["recompute"] else (config.layers + 1) * block
+        )
+        logits = min(tokens * config.vocab_size, CHUNK_ELEMENTS if device == "cpu" else 1 << 30)
+        return tokens * kept + (logits + config.vocab_size * config.dim) // tp
+
+    def flops_per_token(self) -> int | None:
+        """Of the matrix products in a forward and a backward pass, with attention counted in full."""
+        config = self.config
+        inner = config.heads * config.head_dim
+        block = config.dim * (2 * inner + 2 * config.kv_heads * config.head_dim + 3 * config.ffn)
+        full = 6 * (config.layers * (block + 2 * inner * config.seq) + config.dim * config.vocab_size)
+        return None if self.lora else full
+
+    def hf_config(self, eos_id: int | None) -> dict[str, Any]:
+        return to_config_json(self.config, eos_id)

@@ -1,0 +1,208 @@
+"""What it takes to train an `nn.Module` that samestep did not write: a user's, or one of `transformers`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from samestep.engine import noise
+from samestep.engine.module import blocks_of
+from samestep.engine.objective import IGNORE, MicroBatch, Objective
+from samestep.errors import UsageError
+from samestep.models.compiling import compile_method
+from samestep.models.config import INHERITED, TransformerConfig
+from samestep.models.spec import Cache, FirstWeights, ModelSpec, Options, Settings
+from samestep.ops.reference import Ops
+
+# The flags that describe samestep's own transformer.
+OWN_SHAPE = tuple(
+    each.name for each in fields(TransformerConfig) if each.name not in ("vocab_size", "seq", *INHERITED)
+)
+
+
+class ForeignSpec(ModelSpec):
+    """A plain module from ids to logits, trained by backpropagation. It gets everything but --tp."""
+
+    unused: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(("tp", "slices"), "only samestep's own transformer is sliced; use --zero 3 instead"),
+        "flash": "it has its own attention",
+    }
+    pinned: ClassVar[Settings] = {"tp": 1, "slices": 1, "flash": False}
+
+    def build(self, options: Options) -> tuple[nn.Module, FirstWeights]:
+        model, first = super().build(options)
+        if options.recompute:
+            for block in _blocks(model, "--recompute"):
+                block.forward = functools.partial(self._recomputed, model, block.forward)
+        return model, first
+
+    def _recomputed(self, model: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        from torch.utils.checkpoint import checkpoint
+
+        def contexts() -> tuple[Any, Any]:
+            return contextlib.nullcontext(), self.precision(model)
+
+        return checkpoint(
+            functools.partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts
+        )
+
+    def precision(self, model: nn.Module) -> contextlib.AbstractContextManager[Any]:
+        """What the forward pass runs inside."""
+        return contextlib.nullcontext()
+
+    def objective(self, model: nn.Module, settings: Settings) -> Objective:
+        if settings.get("compile"):
+            for block in _blocks(model, "--compile"):
+                compile_method(block, "forward", Ops())
+        return ForeignBackprop(self, model)
+
+    def loss(self, model: nn.Module, ids: Tensor, targets: Tensor) -> Tensor:
+        return summed_cross_entropy(self.logits(model, ids), targets)
+
+    def extend(self, model: nn.Module, ids: Tensor, cache: Cache) -> Tensor:
+        """With no cache of keys and values, each token reads the whole context again."""
+        cache["ids"] = torch.cat([cache["ids"], ids], 1) if cache else ids
+        return self.logits(model, cache["ids"])[:, -1]
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    @functools.cached_property
+    def _embeddings(self) -> set[str]:
+        modules = list(self.skeleton.modules())
+        heads = [
+            each for each in modules if isinstance(each, nn.Linear) and each.out_features == self.vocab_size
+        ]
+        tables = {
+            id(each.weight) for each in [*heads[-1:], *(m for m in modules if isinstance(m, nn.Embedding))]
+        }
+        return {
+            name
+            for name, each in self.skeleton.named_parameters(remove_duplicate=False)
+            if id(each) in tables
+        }
+
+    def is_embedding(self, name: str) -> bool:
+        return name in self._embeddings
+
+    def activations(self, tokens: int, settings: Settings, device: str) -> int:
+        """A guess: each linear layer keeps its input and its output."""
+        matrices = [
+            p for name, p in self.skeleton.named_parameters() if p.ndim == 2 and not self.is_embedding(name)
+        ]
+        kept = sum(sum(matrix.shape) for matrix in matrices)
+        return tokens * (kept // 8 if settings.get("recompute") else kept) + super().activations(
+            tokens, settings, device
+        )
+
+
+def _blocks(model: nn.Module, needed_by: str) -> list[Any]:
+    if not (blocks := blocks_of(model)):
+        raise UsageError(f"{needed_by} works block by block; keep the model's layers in an nn.ModuleList")
+    return blocks
+
+
+def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    losses = F.cross_entropy(
+        logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORE, reduction="none"
+    )
+    return losses.sum()
+
+
+class ForeignBackprop(Objective):
+    single_backward = True
+
+    def __init__(self, spec: ForeignSpec, model: nn.Module) -> None:
+        self.spec, self.model = spec, model
+        self._constants: dict[str, Tensor] | None = None
+
+    def gradients(self, batch: MicroBatch) -> Mapping[str, Tensor | float]:
+        if self._constants is None:
+            self._constants = {name: each.clone() for name, each in stored_buffers(self.model).items()}
+        loss = self.loss(batch)
+        self.spec.backward(loss)
+        require_unchanged(self.model, self._constants)
+        return {"loss": loss, "targets": (batch.targets != IGNORE).sum()}
+
+    def loss(self, batch: MicroBatch) -> Tensor:
+        if not self.model.training:  # a module that draws noise even now must draw the same on any rank
+            noise.seed(batch.inputs.device, "evaluation")
+        return self.spec.loss(self.model, batch.inputs.contiguous(), batch.targets)
+
+
+def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers that a `state_dict` holds."""
+    return {
+        f"{prefix}.{key}".lstrip("."): buffer
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for key, buffer in module._buffers.items()
+        if buffer is not None and key not in module._non_persistent_buffers_set
+    }
+
+
+def require_unchanged(model: nn.Module, before: Mapping[str, Tensor]) -> None:
+    for name, start in before.items():
+        if not torch.equal(model.get_buffer(name), start):
+            raise UsageError(
+                f"the model changes its buffer {name} as it runs, as BatchNorm does, so its value would depend on "
+                "which rows each rank has seen. Use a layer without running statistics, or register a mere cache "
+                "with persistent=False; samestep.Stepper can train a model with BatchNorm"
+            )
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """As after `torch.manual_seed(seed)`, with NumPy and `random` seeded too. All three are restored after."""
+    with noise.undisturbed(noise.CPU):
+        noise.seed(noise.CPU, seed, "init")
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+class _SkipFills(TorchFunctionMode):
+    """Filling a meta tensor does nothing, but it imports the compiler, which takes seconds."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        target: Any = args[0] if args else (kwargs or {}).get("tensor")
+        fills = getattr(func, "__name__", "").endswith(("normal_", "uniform_"))
+        return target if fills and target.is_meta else func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Modules made inside get parameters without memory, and real buffers, such as rotary tables."""
+    twins = WeakIdKeyDictionary()  # so that a tensor given to two modules stays one
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        return parameter if parameter.is_meta else twins.setdefault(parameter, meta_twin(parameter))
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta), _SkipFills():
+        yield
+
+
+def meta_twin(parameter: Tensor) -> nn.Parameter:
+    return nn.Parameter(torch.empty(parameter.shape, device="meta"), parameter.requires_grad)
+
+
+def replace_parameters(model: nn.Module, make: Callable[[str, nn.Parameter], nn.Parameter]) -> None:
+    """Put `make(name, parameter)` in each parameter's place. Tied ones stay tied."""
+    made: dict[int, nn.Parameter] = {}
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if id(parameter) not in made:
+            made[id(parameter)] = make(name, parameter)
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, made[id(parameter)])
+
+
+def tied_names(model: nn.Module) -> dict[str, str]:
+    """Each further name of a tied parameter -> the first, under which it is stored."""
+    first = {id(parameter): name for name, parameter in model.named_parameters()}
+    every = model.named_parameters(remove_duplicate=False)
+    return {name: first[id(parameter)] for name, parameter in every if name != first[id(parameter)]}

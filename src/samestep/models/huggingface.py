@@ -1,0 +1,186 @@
+"""Any causal language model that `transformers` has, built by that library. No model's own code is run."""
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from samestep.checkpoint.model_file import write_weights
+from samestep.data import cache as token_cache
+from samestep.data.chat_template import import_transformers
+from samestep.engine.objective import IGNORE
+from samestep.errors import UsageError
+from samestep.mesh.hardware import one_thread
+from samestep.models import foreign
+from samestep.models.spec import Cache, FirstWeights, ModelSpec, Options, Settings
+
+# Keys of a config.json that name code to fetch or other files to load.
+NOT_OBEYED = ("auto_map", "attn_implementation", "experts_implementation", "transformers_weights")
+USUAL_POSITIONS = 1 << 20  # for a model whose config gives no limit
+
+
+@dataclass(frozen=True)
+class HuggingFaceConfig:
+    vocab_size: int
+    seq: int
+    config_json: dict[str, Any]
+    buffers: dict[str, list[float]] = field(default_factory=dict)  # those that the source stored, flat
+    converted: bool = False  # its files name or arrange the tensors otherwise than the module does
+
+
+def library_config(config_json: Mapping[str, Any], name: str) -> Any:
+    """The config as an object of `transformers`, or the reason why it can build no causal model from it."""
+    family = config_json.get("model_type")
+    transformers = import_transformers(f"{name}, whose model_type is {family},")
+    mapping = transformers.CONFIG_MAPPING
+    if not isinstance(family, str) or family not in mapping:
+        remedy = "samestep never runs a model's own code" if "auto_map" in config_json else "try a newer one"
+        raise UsageError(
+            f"{name} has the model_type {family!r}, which this transformers does not know; {remedy}"
+        )
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(mapping[family], None)
+    listed = config_json.get("architectures") or []
+    others = [each for each in listed if not str(each).endswith(("ForCausalLM", "LMHeadModel"))]
+    if causal is None or (others and causal.__name__ not in listed):
+        raise UsageError(
+            f"{name} is not a causal language model: it is {', '.join(map(str, listed)) or family}"
+        )
+    try:
+        return mapping[family].from_dict(_obeyed(config_json))
+    except Exception as error:  # the library's checks raise many kinds
+        raise UsageError(f"transformers refuses the config.json of {name}: {error}") from error
+
+
+def _positions(config: Any) -> int:
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    return positions if positions > 0 else USUAL_POSITIONS
+
+
+def _obeyed(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {key: _obeyed(each) for key, each in config.items() if key not in NOT_OBEYED and key[:1] != "_"}
+
+
+class HuggingFaceSpec(foreign.ForeignSpec):
+    config: HuggingFaceConfig
+
+    Config = HuggingFaceConfig
+    title = "model of transformers"
+    unused: ClassVar[Mapping[str, str]] = {
+        **foreign.ForeignSpec.unused,
+        **dict.fromkeys(foreign.OWN_SHAPE, "the config.json of --init decides that"),
+    }
+
+    @classmethod
+    def of(cls, config_json: dict[str, Any], name: str) -> "HuggingFaceSpec":
+        text = library_config(config_json, name).get_text_config()
+        return cls(HuggingFaceConfig(text.vocab_size, _positions(text), config_json))
+
+    @classmethod
+    def from_flags(cls, settings: Settings, earlier: ModelSpec | None) -> ModelSpec:
+        if earlier is None:
+            raise UsageError("a model of kind huggingface needs --init, with its folder or its name")
+        return super().from_flags(settings, earlier)
+
+    @functools.cached_property
+    def _text(self) -> Any:
+        return library_config(self.config.config_json, "the model").get_text_config()
+
+    @property
+    def most_positions(self) -> float:
+        return _positions(self._text)
+
+    def flags(self) -> dict[str, Any]:
+        # The default learning rate and micro-batch follow the width and the depth.
+        dim, layers = getattr(self._text, "hidden_size", 128), getattr(self._text, "num_hidden_layers", 4)
+        return {"vocab_size": self.vocab_size, "seq": self.seq, "dim": dim, "layers": layers}
+
+    def summary(self) -> str:
+        return f"{type(self.skeleton).__name__} of transformers, context {self.seq}"
+
+    def network(self, options: Options) -> tuple[nn.Module, FirstWeights]:
+        config = library_config(self.config.config_json, "the model")
+        auto = import_transformers("this model").AutoModelForCausalLM
+        with foreign.seeded(0), foreign.parameters_on_meta():
+            try:
+                model = auto.from_config(config, trust_remote_code=False, dtype=torch.float32)
+            except Exception as error:
+                raise UsageError(
+                    f"transformers cannot build a model from this config.json: {error}"
+                ) from error
+        for name, values in self.config.buffers.items():
+            buffer = model.get_buffer(name)
+            buffer.copy_(torch.tensor(values, dtype=buffer.dtype).view_as(buffer))
+
+        def first(name: str) -> Tensor:
+            raise UsageError(f"the model's files lack the tensor {name}")
+
+        return model.requires_grad_(), first
+
+    @functools.cached_property
+    def _arguments(self) -> Mapping[str, Any]:
+        return inspect.signature(self.skeleton.forward).parameters
+
+    def logits(self, model: nn.Module, ids: Tensor) -> Tensor:
+        # Rows are padded on the right, which a causal model does not see, so they need no mask.
+        return model(input_ids=ids, use_cache=False).logits
+
+    def loss(self, model: nn.Module, ids: Tensor, targets: Tensor) -> Tensor:
+        if "logits_to_keep" not in self._arguments:
+            return super().loss(model, ids, targets)
+        places = (targets != IGNORE).any(0).nonzero()[:, 0]  # a prompt needs no logits
+        logits = model(input_ids=ids, use_cache=False, logits_to_keep=places).logits
+        return foreign.summed_cross_entropy(logits, targets[:, places])
+
+    def extend(self, model: nn.Module, ids: Tensor, cache: Cache) -> Tensor:
+        if "past_key_values" not in self._arguments:
+            return super().extend(model, ids, cache)
+        output = model(input_ids=ids, past_key_values=cache.get("past"), use_cache=True)
+        cache["past"] = output.past_key_values
+        return output.logits[:, -1]
+
+    def beside_weights(self, warn: Callable[[str], None]) -> Mapping[str, Tensor | str]:
+        return {name: self.skeleton.get_buffer(name) for name in self.config.buffers}
+
+    def hf_config(self, eos_id: int | None) -> dict[str, Any]:
+        return self.config.config_json
+
+
+def convert(spec: HuggingFaceSpec, folder: Path, name: str) -> Path:
+    """A file in the cache with the tensors as the module names them, for a folder that arranges them otherwise.
+
+    Mixtures of experts do. Only `transformers` knows how, and it holds the whole model while it converts.
+    """
+    transformers = import_transformers(name)
+    stamps = [
+        (str(file.resolve()), file.stat().st_size, file.stat().st_ctime_ns)
+        for file in sorted(folder.glob("*"))
+    ]
+    key = hashlib.sha256(repr((transformers.__version__, stamps)).encode()).hexdigest()
+    path = token_cache.folder() / "models" / f"{key}.safetensors"
+    if path.is_file():
+        return path
+    if (folder / "adapter_config.json").exists():  # the library would load the adapter, even from a pickle
+        raise UsageError(f"{name} holds an adapter beside the model; move adapter_config.json away")
+    config = library_config(spec.config.config_json, name)
+    try:
+        with one_thread():
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+                folder, config=config, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            )
+    except Exception as error:
+        raise UsageError(f"transformers cannot load {name}: {error}") from error
+    for problem, keys in (("lacks", report["missing_keys"]), ("has no use for", report["unexpected_keys"])):
+        if keys:
+            raise UsageError(f"{name} {problem} the tensor {min(keys)}. Check that its files belong together")
+    tensors = sorted((dict(model.named_parameters()) | foreign.stored_buffers(model)).items())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_weights(path, {key: tensor.shape for key, tensor in tensors}, tensors, lambda sha256: {})
+    return path

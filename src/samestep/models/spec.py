@@ -1,0 +1,214 @@
+"""`ModelSpec`: all that the rest of samestep knows about a model. `kinds.py` lists the implementations."""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from samestep.engine.module import blocks_of
+from samestep.engine.objective import Objective
+from samestep.errors import UsageError
+from samestep.mesh.slices import Slices
+from samestep.models.kinds import KINDS, spec_class
+from samestep.models.lora import Lora
+from samestep.ops.reference import Ops
+from samestep.seeds import seed_of
+
+Settings = Mapping[str, Any]  # flags by their underscore names
+FirstWeights = Callable[[str], Tensor]  # a parameter's name -> its whole fp32 value before training
+Cache = dict[Any, Any]  # whatever a model keeps between the tokens that it writes
+
+
+@dataclass(frozen=True)
+class Options:
+    """How one rank wants a model built."""
+
+    ops: Ops = field(default_factory=Ops)
+    seed: int = 0
+    recompute: bool = False
+    sharded: bool = False  # the rank must never hold all the weights
+    trial: bool = False  # a network that may be faulty is to be run once, on the CPU
+
+
+@dataclass(frozen=True)
+class ModelSpec(ABC):
+    """One model's architecture, without its weights.
+
+    A subclass sets `Config` and `title`, and writes `network` and `objective`. The other methods expect of the
+    network what `LanguageModel` has.
+    """
+
+    config: Any  # a `Config`
+    lora: Lora | None = None
+
+    Config: ClassVar[Any]
+    """A frozen dataclass of JSON values, among them `vocab_size` and `seq`. Checkpoints store it."""
+    title: ClassVar[str]
+    """What messages call it."""
+    defaults: ClassVar[Settings] = {}
+    """Its own defaults for flags."""
+    unused: ClassVar[Mapping[str, str]] = {}
+    """The flags that it cannot take, each with the reason."""
+    pinned: ClassVar[Settings] = {}
+    """The value that some of those stand at. Giving that value is harmless."""
+    free: ClassVar[tuple[str, ...]] = ("seq",)
+    """The fields of `Config` that may differ from those of the --init model."""
+    backpropagates: ClassVar[bool] = True
+    """Whether its gradient is autograd's for the cross-entropy of `logits`, which `verify` can then take itself."""
+    tuned: ClassVar[bool] = False
+    """Whether all its arithmetic goes through `Options.ops`, so that it can be portable and compiles well."""
+
+    @classmethod
+    def from_flags(cls, settings: Settings, earlier: "ModelSpec | None") -> "ModelSpec":
+        """`earlier` is the model of --init or of the resumed run, and gives the fields that no flag does."""
+        given = {each.name: settings[each.name] for each in fields(cls.Config) if each.name in settings}
+        return cls(replace(earlier.config, **given) if earlier else cls.Config(**given))
+
+    def flags(self) -> dict[str, Any]:
+        """The settings that a run takes over when it starts from this model."""
+        return asdict(self.config)
+
+    @property
+    def kind(self) -> str:
+        path = f"{type(self).__module__}:{type(self).__name__}"
+        return next(name for name, kind in KINDS.items() if kind.spec == path)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def seq(self) -> int:
+        return self.config.seq
+
+    @property
+    def most_positions(self) -> float:
+        return math.inf if "seq" in self.free else self.seq
+
+    def describe(self) -> dict[str, Any]:
+        """As checkpoints and model files store it."""
+        return {"kind": self.kind, **asdict(self.config)} | ({"lora": asdict(self.lora)} if self.lora else {})
+
+    def summary(self) -> str:
+        """One line for the plan that a run shows."""
+        return f"{self.title}, context {self.seq}"
+
+    def fingerprints(self) -> dict[str, str]:
+        """What belongs in the recipe and is no flag."""
+        return {}
+
+    def with_code(self, target: str | None, warn: Callable[[str], None]) -> "ModelSpec":
+        """A stored model, given the --model that the user has named now, if any."""
+        if target:
+            raise UsageError(f"this model is of kind {self.kind}, which needs no --model; leave it out")
+        return self
+
+    # Building.
+
+    @abstractmethod
+    def network(self, options: Options) -> tuple[nn.Module, FirstWeights]:
+        """The module, with its parameters on the meta device, and where their first values come from."""
+
+    def build(self, options: Options) -> tuple[nn.Module, FirstWeights]:
+        """`network`, with the adapters of --lora if there are any."""
+        model, first = self.network(options)
+        return (model, self.lora.attach(model, first, options)) if self.lora else (model, first)
+
+    @functools.cached_property
+    def skeleton(self) -> nn.Module:
+        """For names and shapes only. It is quick and takes no memory, however large the model."""
+        return self.build(Options())[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}  # without what is cached
+
+    @property
+    def can_build(self) -> bool:
+        return True
+
+    @property
+    def can_recompute(self) -> bool:
+        return "recompute" not in self.unused and bool(blocks_of(self.skeleton))
+
+    def stored_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the trained parameters, which are all that a checkpoint holds."""
+        return {
+            name: tuple(each.shape) for name, each in self.skeleton.named_parameters() if each.requires_grad
+        }
+
+    def is_embedding(self, name: str) -> bool:
+        """True for token and position tables and the output head, which Muon leaves to AdamW."""
+        model: Any = self.skeleton
+        return model.is_embedding(name)
+
+    def sliced_dim(self, name: str) -> int | None:
+        """The dim along which --slices cuts a parameter, or None if it is replicated."""
+        return None
+
+    def keep_slices(self, model: Any, slices: Slices) -> None:
+        """Cut the module down to this rank's slices."""
+        raise UsageError(f"a model of kind {self.kind} cannot be sliced; leave out --tp and --slices")
+
+    # Computing.
+
+    @abstractmethod
+    def objective(self, model: Any, settings: Settings) -> Objective:
+        """What trains and evaluates `model`. `settings` is empty when it is only evaluated."""
+
+    def logits(self, model: Any, ids: Tensor) -> Tensor:
+        """[rows, length] ids -> [rows, length, vocab]."""
+        return model(ids)
+
+    def extend(self, model: Any, ids: Tensor, cache: Cache) -> Tensor:
+        """[rows, vocab] logits after `ids`, which continue what `cache` (at first empty) has seen."""
+        return model.extend(ids, cache)
+
+    # Estimates, and Hugging Face.
+
+    def activations(self, tokens: int, settings: Settings, device: str) -> int:
+        """About how many numbers a micro-batch of `tokens` keeps for its backward pass."""
+        return 3 * tokens * self.vocab_size
+
+    def flops_per_token(self) -> int | None:
+        return None
+
+    def beside_weights(self, warn: Callable[[str], None]) -> Mapping[str, Tensor | str]:
+        """What an export needs beyond the stored tensors: a tensor, or the name of the stored one that it copies."""
+        return {}
+
+    def hf_config(self, eos_id: int | None) -> dict[str, Any] | None:
+        """The config.json with which `transformers` builds it; None if only the weights are exported."""
+        raise UsageError(
+            f"this model is of kind {self.kind}, and transformers has no such architecture. "
+            "Use it with `samestep sample` and `samestep eval`"
+        )
+
+
+def seeded_by_name(model: Any, seed: int) -> FirstWeights:
+    """For a `LanguageModel`: each tensor depends on the seed and its name alone."""
+    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    return lambda name: model.initial(
+        name, shapes[name], torch.Generator().manual_seed(seed_of(seed, "init", name))
+    )
+
+
+def from_description(described: Mapping[str, Any], where: object) -> ModelSpec:
+    """The inverse of `describe`. It runs none of the user's code."""
+    try:
+        config = {key: _frozen(value) for key, value in described.items() if key not in ("kind", "lora")}
+        lora = Lora(**{k: _frozen(v) for k, v in described["lora"].items()}) if "lora" in described else None
+        cls = spec_class(described["kind"])
+        return cls(cls.Config(**config), lora)
+    except (KeyError, TypeError) as error:
+        raise UsageError(
+            f"{where} holds a kind of model that this samestep does not know; upgrade it"
+        ) from error
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value

@@ -1,0 +1,59 @@
+"""A saved model made ready to write: it knows its start and stop tokens and its context."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+
+from samestep.errors import UsageError
+from samestep.mesh import hardware
+from samestep.models import hf_files
+from samestep.models.locate import tokenizer_of
+from samestep.models.sampling import generate, text_of
+from samestep.models.sampling_config import SamplingConfig
+from samestep.models.saved import SavedModel
+
+PARAMETERS_A_THREAD = 5_000_000  # with fewer, waking a thread costs more than it saves
+
+
+class Writer:
+    def __init__(self, saved: SavedModel, device_type: str) -> None:
+        saved = saved.merged()
+        self.tokenizer, self.files, self.spec = tokenizer_of(saved), saved.hf_files, saved.at_full_context()
+        self.stops = {*hf_files.special_ids(self.files, "eos_token_id"), self.tokenizer.eos_id}
+        device = torch.device("cuda:0" if hardware.device_type(device_type) == "cuda" else "cpu")
+        self.model = saved.build().to(device)
+        useful = sum(parameter.numel() for parameter in self.model.parameters()) // PARAMETERS_A_THREAD
+        hardware.pin(device, max(1, min(hardware.cores(), useful)))
+
+    def prompt_ids(self, text: str) -> list[int]:
+        """With the model's start token. An empty text becomes the start of a document, or of a line."""
+        start, ids = hf_files.start_ids(self.files), self.tokenizer.encode(text)
+        if ids:
+            return ids if ids[: len(start)] == start else start + ids
+        if opening := start or hf_files.special_ids(self.files, "bos_token_id"):
+            return opening
+        if self.tokenizer.eos_id is not None:
+            return [self.tokenizer.eos_id]
+        try:
+            return self.tokenizer.encode("\n") or [0]
+        except UsageError:  # characters, from a corpus of one line
+            return [0]
+
+    def write(self, prompt: Sequence[int], config: SamplingConfig) -> Iterator[str]:
+        """The text that follows `prompt`, in pieces as it is drawn."""
+        ids = generate(self.spec, self.model, prompt, config, self.tokenizer.vocab_size, self.stops)
+        return text_of(ids, prompt, self.tokenizer.decode)
+
+
+def until(pieces: Iterable[str], ending: str) -> Iterator[str]:
+    """The pieces of a text, up to the first `ending`. What may be its start is held back."""
+    held = ""
+    for piece in pieces:
+        held += piece
+        if ending and ending in held:
+            yield held[: held.index(ending)]
+            return
+        safe = next(place for place in range(len(held) + 1) if ending.startswith(held[place:]))
+        yield held[:safe]
+        held = held[safe:]
+    yield held

@@ -1,0 +1,129 @@
+"""`samestep.train` and `samestep.load`: the command's runs, from Python and from notebooks."""
+
+import inspect
+import os
+import subprocess
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from samestep.errors import RunError, UsageError, flag
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from samestep.data.tokenizer import Tokenizer
+
+Location = str | os.PathLike[str]
+INSIDE = "SAMESTEP_INSIDE_TRAIN"  # set for the command that `train` starts
+
+
+def train(*corpus: Location, **flags: Any) -> dict[str, Any]:
+    """`samestep train`, with its flags as keywords: `train("a.txt", steps=100, ranks=2, bf16=False, out="run")`.
+
+    Returns the run's summary.json; nothing for a `dry_run`. `model` may be a class or function that a file defines,
+    and `model_args` a dict. The command runs in a new interpreter, so the bits do not depend on what this one has
+    done, and an interrupt saves the run before it is raised here.
+    """
+    from samestep.report.metrics import read_summary
+    from samestep.run.run_folder import default_folder
+
+    if os.environ.get(INSIDE):
+        raise UsageError(
+            "the file of the model starts a run as it is imported; put that under `if __name__ == '__main__':`"
+        )
+    out = Path(flags.pop("out", None) or default_folder(bool(flags.get("resume"))))
+    words = [os.path.abspath(os.path.expanduser(path)) for path in corpus]
+    words += [word for name, value in (flags | {"out": out}).items() for word in _words(name, value)]
+    environment = os.environ | {
+        INSIDE: "1",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "PYTHONIOENCODING": "utf-8",
+    }
+    remarks: list[str] = []
+    with subprocess.Popen(
+        [sys.executable, "-m", "samestep", "train", *words],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=environment,
+        encoding="utf-8",
+        errors="replace",
+    ) as command:
+        assert command.stdout and command.stderr
+        # A notebook shows what passes through this process's streams, and not what a child writes to its own.
+        beside = threading.Thread(target=_relay_remarks, args=(command.stderr, remarks))
+        beside.start()
+        try:
+            _relay(command.stdout)
+        except KeyboardInterrupt:
+            command.terminate()
+            _relay(command.stdout)
+            raise
+        finally:
+            beside.join()
+    if command.returncode:
+        message = (
+            "".join(remarks).removeprefix("error: ").strip()
+            or f"the run ended with status {command.returncode}"
+        )
+        raise (UsageError if command.returncode == UsageError.exit_status else RunError)(message)
+    return {} if flags.get("dry_run") else read_summary(out) or {}
+
+
+def _relay(lines: IO[str]) -> None:
+    for line in lines:
+        sys.stdout.write(line)
+        sys.stdout.flush()
+
+
+def _relay_remarks(lines: IO[str], error: list[str]) -> None:
+    """Pass on warnings. The error, from its first line on, is kept for the exception."""
+    for line in lines:
+        if error or line.startswith(("error: ", "╭", "Traceback")):
+            error.append(line)
+        else:
+            sys.stderr.write(line)
+
+
+def _words(name: str, value: Any) -> list[str]:
+    if value is None:
+        return []
+    if isinstance(value, bool):
+        return [flag(name if value else f"no_{name}")]
+    if isinstance(value, Mapping):
+        return [flag(name), *(f"{key}={each!r}" for key, each in value.items())] if value else []
+    if isinstance(value, list | tuple):
+        return [flag(name), *map(str, value)]
+    return [f"{flag(name)}={_target(value) if name == 'model' else value}"]
+
+
+def _target(model: Location | Callable[..., Any]) -> str:
+    """FILE.py:NAME."""
+    if not callable(model):
+        return os.fspath(model)
+    module = inspect.getmodule(model)
+    file, name = getattr(module, "__file__", None), getattr(model, "__name__", "")
+    if not file or getattr(module, name, None) is not model:
+        raise UsageError(
+            "model must be a class or function at the top level of a file, which every rank can run and the recipe "
+            "can record. In a notebook, start its cell with `%%writefile net.py`, and give model='net.py:NAME'"
+        )
+    return f"{file}:{name}"
+
+
+def load(
+    path: Location, model: Location | Callable[..., Any] | None = None, base: Location | None = None
+) -> "tuple[nn.Module, Tokenizer]":
+    """Any model that `samestep sample` takes, on the CPU in fp32 and in eval mode, and its tokenizer.
+
+    An adapter comes merged. `model` and `base` are the command's --model and --base.
+    """
+    from samestep.models.locate import find_model, tokenizer_of
+
+    code, frozen = _target(model) if model else None, os.fspath(base) if base else None
+    saved = find_model(os.fspath(path), warnings.warn, code=code, base=frozen).merged()
+    return saved.build(), tokenizer_of(saved)
