@@ -163,10 +163,10 @@ def test_a_changed_branch_has_one_hash_and_replays_without_its_parent(
         "data": [digits, "--encoding ascii --lr 1e-3"],
         "mixture": [corpus, digits, "--weights 1 1 --tokens 1k"],
     }[change]
-    start = shutil.copytree(at(parent, 2), tmp_path / "start")
+    start = shutil.copytree(parent.folder, tmp_path / "parent") / "checkpoints" / at(parent, 2).name
     branch = train(tmp_path / "one", *flags, "--from", start, "--ranks 1")
     resumed = train(tmp_path / "many", *flags, "--from", start, "--ranks 2 --stop-after 4")
-    shutil.rmtree(start)
+    shutil.rmtree(tmp_path / "parent")
     assert train(resumed.folder, *flags, "--from", start, "--resume --ranks 3").bits == branch.bits
     replay = train(tmp_path / "replay", "--config", branch.folder / "config.toml")
     assert sha(replay) == sha(branch) != sha(parent)
