@@ -3,8 +3,8 @@
 python benchmarks/read_corpus.py
 python benchmarks/read_corpus.py --token-megabytes 200      # where 2 GB of scratch space is too much
 
-A reader's rate is that of making the token cache from the same documents, by CPU time. `--tokenizer byte`, the
-default, is the hardest case, since the reader is then most of the work.
+A reader's rate is that of making the token cache from the same documents, by CPU time: once with a real tokenizer,
+and once with `byte`, where the reader is most of the work.
 """
 
 import argparse
@@ -94,22 +94,24 @@ def mixture_cost(folder: Path) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument(
-        "--megabytes", type=float, default=10, help="of text; also measured at ten times this"
-    )
+    parser.add_argument("--megabytes", type=float, default=5, help="of text; also measured at ten times this")
     parser.add_argument("--token-megabytes", type=int, default=2000)
-    parser.add_argument("--tokenizer", default="byte")
+    parser.add_argument("--tokenizer", default="openai-community/gpt2")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder, baseline = Path(name), None
-        print("| Reader | Rate over JSON Lines' | Peak MB | At ten times the size |\n|---|---:|---:|---:|")
+        print(
+            "| Reader | Rate over JSON Lines' | With `byte` | Peak MB with `byte` | At ten times the size |"
+        )
+        print("|---" + "|---:" * 4 + "|")
         for paths in zip(
             write(folder, options.megabytes), write(folder, 10 * options.megabytes), strict=True
         ):
-            small, large = (alone(start, path, options.tokenizer, folder / "cache") for path in paths)
-            baseline = baseline or large["rate"]
-            kind = paths[0].suffix
-            print(f"| {kind} | {large['rate'] / baseline:.2f} | {small['peak']:.0f} | {large['peak']:.0f} |")
+            real = alone(start, paths[0], options.tokenizer, folder / "cache")
+            small, large = (alone(start, path, "byte", folder / "cache") for path in paths)
+            baseline = baseline or (real["rate"], large["rate"])
+            rates = f"{real['rate'] / baseline[0]:.2f} | {large['rate'] / baseline[1]:.2f}"
+            print(f"| {paths[0].suffix} | {rates} | {small['peak']:.0f} | {large['peak']:.0f} |")
 
         rows, step = alone(mixture_cost, folder)
         print(

@@ -9,6 +9,7 @@ from helpers import TINY, command, on_two_then_three_ranks, train
 
 from samestep.config.length import parse_tokens
 from samestep.errors import UsageError
+from samestep.run.trainer import Trainer
 
 NO_VAL_TOKENS = TINY.replace(" --val-tokens 400", "")
 NO_STEPS = TINY.replace(" --steps 6", "")
@@ -215,3 +216,21 @@ def test_inspect_finds_a_planted_row_and_changes_nothing(corpus, tmp_path):
     assert {path: path.is_file() and path.read_bytes() for path in run.folder.rglob("*")} == before
     planted.write_text("other text " * 20)
     assert "corpus has changed" in command("inspect", run.folder, "--step 10").err
+
+
+def test_a_token_cache_overwritten_during_a_run_costs_no_bit(corpus, tmp_path):
+    def spoil_after_step_3():
+        step = Trainer.step
+
+        def spoiling(self, flags):
+            if self.steps_done == 3:
+                with next(tmp_path.glob("cache/*/*.tokens")).open("r+b") as file:
+                    file.write(bytes(20_000))
+            return step(self, flags)
+
+        Trainer.step = spoiling
+
+    flags, env = (corpus, TINY, "--ranks 1 --save-every 2"), {"SAMESTEP_CACHE": str(tmp_path / "cache")}
+    result = command("train", *flags, "--out", tmp_path / "run", env=env, patch=spoil_after_step_3)
+    assert result.status == 1 and "changed while in use" in result.err
+    assert train(tmp_path / "run", "--resume", env=env).bits == train(tmp_path / "straight", *flags).bits

@@ -36,7 +36,7 @@ class _Zstandard(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         while not (count := self._ready.readinto(buffer)):
-            packed = self._frame.unused_data or self._file.read(HEAD_BYTES)
+            packed = self._frame.unused_data or self._file.read(1 << 15)
             if not packed and self._frame.eof:
                 return 0
             if not packed:
