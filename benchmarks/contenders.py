@@ -116,18 +116,24 @@ def ddp(spec: RunSpec, keep_memory: bool = True) -> None:
         serve(mesh, wrapped_step(spec, mesh, wrapped))
 
 
-def fsdp(spec: RunSpec) -> None:
+def fsdp(spec: RunSpec, keep_memory: bool = True) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    hardware.keep_freed_memory()
+    if keep_memory:
+        hardware.keep_freed_memory()
     with connect(shared_memory=False, timeout=1e5) as mesh:
         model, grid = Loss(spec), init_device_mesh("cpu", (mesh.size,))
         dtype = torch.bfloat16 if spec.config.kernels.bf16 else torch.float32
         policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         for module in (*model.model.model.layers, model):
             # Keeping the gathered weights is FSDP2's fastest setting, and the one nearest to ZeRO-1.
-            fully_shard(module, mesh=grid, mp_policy=policy, reshard_after_forward=False)
+            fully_shard(
+                module,
+                mesh=grid,
+                mp_policy=policy,
+                reshard_after_forward=spec.config.layout.zero == 3 and module is not model,
+            )
         serve(mesh, wrapped_step(spec, mesh, model))
 
 
@@ -146,6 +152,7 @@ KINDS: dict[str, Any] = {
     "ddp": ddp,
     "ddp-lean": lambda spec: ddp(spec, keep_memory=False),
     "fsdp": fsdp,
+    "fsdp-lean": lambda spec: fsdp(spec, keep_memory=False),
     "products": products,
 }
 
