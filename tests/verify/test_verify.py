@@ -16,7 +16,7 @@ from samestep.engine import engine
 from samestep.errors import UsageError
 from samestep.mesh import hardware
 from samestep.optim import adamw
-from samestep.run import assemble
+from samestep.run import assemble, memory
 from samestep.run.spec import Request, resolve_run
 from samestep.run.trainer import Trainer
 from samestep.verify import layouts
@@ -188,7 +188,8 @@ def test_one_micro_batch(corpus):
 
 
 def test_only_the_named_layout_may_exceed_memory(corpus, monkeypatch):
-    monkeypatch.setattr(layouts, "_memory", lambda device: 1.5 * layouts.PROCESS_BYTES)
+    monkeypatch.setattr(memory, "KERNELS", 1e12)
+    monkeypatch.setattr(layouts.limits, "host_memory", lambda: 1.5e12)
     suite = Suite(plan_of(corpus, "--ranks 5"), 1)
     assert [layout.flags for layout in suite.layouts] == ["--ranks 1 --recompute", "--ranks 5"]
     assert "--ranks 3 --zero 0: it would not fit in memory" in suite.report.not_checked

@@ -10,12 +10,12 @@ from typing import Any
 
 from samestep.cli import console
 from samestep.data.conversations import Conversations
-from samestep.mesh import hardware
+from samestep.mesh import hardware, limits
 from samestep.mesh.rendezvous import current_job
 from samestep.mesh.tree import split_evenly
 from samestep.run import assemble
 from samestep.run.listener import Listener
-from samestep.run.memory import estimate
+from samestep.run.memory import estimate, shortage
 from samestep.run.spec import RunSpec
 
 
@@ -96,9 +96,27 @@ def show_spec(spec: RunSpec, memory: bool) -> None:
     if advice := _idle_advice(spec, dp):
         _line("", advice)
     if memory:
-        parts = estimate(spec)
-        listed = ", ".join(f"{name} {_bytes(size)}" for name, size in parts.items())
-        _line("memory", f"about {_bytes(sum(parts.values()))} of tensors a rank: {listed}")
+        _show_memory(spec)
+
+
+def _show_memory(spec: RunSpec) -> None:
+    needs = estimate(spec)
+    rank = f"about {_bytes(needs.rank)} a rank at its peak"
+    if spec.device == "cuda":
+        planned = ", planned for another machine" * bool(hardware.imagined_gpu)
+        _line(
+            "memory",
+            f"{rank}, on a GPU of {_bytes(hardware.gpu_memory())}{planned}; {_bytes(needs.host)} on the host",
+        )
+    else:
+        _line(
+            "memory",
+            f"{rank}, and {_bytes(needs.host)} for all on this host, of {_bytes(limits.host_memory())}",
+        )
+    listed = ", ".join(f"{name} {_bytes(size)}" for name, size in needs.tensors.items() if size)
+    _line("", f"{_bytes(sum(needs.tensors.values()))} of tensors a rank: {listed}")
+    if problem := shortage(spec, needs):
+        console.warn(problem)
 
 
 def _idle_advice(spec: RunSpec, dp: int) -> str | None:

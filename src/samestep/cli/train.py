@@ -10,7 +10,7 @@ import tyro
 from samestep.cli import console
 from samestep.cli.flags import Sources, parse_training
 from samestep.cli.imports import permanent_imports
-from samestep.errors import require
+from samestep.errors import UsageError, require
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,20 @@ class Options(Sources):
     """Save and stop after this step, with the schedule unchanged."""
     dry_run: bool = False
     """Show the parameters, the batch's split and the memory for each rank, and stop."""
+    gpu_memory: float | None = None
+    """With --dry-run, plan for another machine's GPUs of this many GB. Default: 80 if --device cuda finds none."""
 
 
 def main(argv: Sequence[str]) -> int:
     options, flags, base = parse_training(Options, argv, "train")
     require(options, ("stop_after",), lambda value: value >= 1, "at least 1")
+    require(options, ("gpu_memory",), lambda value: value > 0, "above 0")
+    if options.gpu_memory and not options.dry_run:
+        raise UsageError("--gpu-memory has no effect without --dry-run; add that, or leave it out")
 
     with permanent_imports():
         from samestep.cli import display
-        from samestep.mesh import slurm
+        from samestep.mesh import hardware, slurm
         from samestep.mesh.rendezvous import current_job
         from samestep.run import job, run_folder
         from samestep.run.sinks import Listeners, sinks_for
@@ -43,6 +48,9 @@ def main(argv: Sequence[str]) -> int:
 
     console.outlive_readers()
     slurm.adopt_tasks()
+    lacks_gpus = (base | flags).get("device") == "cuda" and not hardware.workers("cuda")
+    if options.dry_run and (options.gpu_memory or lacks_gpus):
+        hardware.imagine_gpus((options.gpu_memory or 80) * 1e9)
     place = current_job()
     begun = run_folder.begun_by(place.launcher, options.out) if place and place.restarts else None
     out = begun or options.out or run_folder.default_folder(options.resume)

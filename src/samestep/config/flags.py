@@ -7,7 +7,7 @@ from typing import Any, Literal
 from samestep.config.length import parse_tokens
 from samestep.config.record import Record, phase_at
 from samestep.data.config import DataConfig
-from samestep.errors import require
+from samestep.errors import UsageError, require
 from samestep.models.config import ModelConfig
 from samestep.models.kinds import OWN_SECTIONS, RULES, implied_kind
 from samestep.optim.config import OptimConfig
@@ -43,6 +43,8 @@ class StepConfig:
     def __post_init__(self) -> None:
         counts = ("steps", "batch", "accum_steps", "micro_batch", "slices")
         require(self, counts, lambda value: 1 <= value < 1 << 40, "at least 1 and below 2**40")
+        if self.sequences > 1 << 24:
+            raise UsageError(f"--batch × --accum-steps must be at most 2**24, not {self.sequences}")
         require(self, ("epochs",), lambda value: 0 < value <= 1e9, "above 0 and at most 1e9")
         require(self, ("skip_steps",), lambda steps: min(steps, default=1) >= 1, "steps from 1 on")
         if self.tokens is not None:
@@ -101,7 +103,7 @@ class LayoutConfig:
     """Times to continue from the last checkpoint after a rank dies or hangs."""
 
     def __post_init__(self) -> None:
-        require(self, ("ranks", "tp"), lambda value: value >= 1, "at least 1")
+        require(self, ("ranks", "tp"), lambda value: 1 <= value <= 1 << 16, "at least 1 and at most 65,536")
         require(self, ("timeout",), lambda value: 0 < value <= 1e7, "above 0 and at most 1e7")
         require(self, ("max_restarts",), lambda value: value >= 0, "at least 0")
 

@@ -30,6 +30,7 @@ MATHS_SWITCHES = re.compile(
     r"|TORCH_(MKLDNN_MATMUL_\w+|LINEAR_FLATTEN_3D|BLAS_PREFER_\w+|CUDNN_SDPA_\w+)|DISABLE_ADDMM_CUDA_LT"
     r"|CUBLAS(LT_WORKSPACE_SIZE|_EMULAT\w+)|TORCHINDUCTOR_(MAX_AUTOTUNE|COORDINATE_DESCENT|CPP_|EMULATE_)\w*"
 )
+imagined_gpu: float | None = None  # see `imagine_gpus`
 
 
 def cores() -> int:
@@ -47,21 +48,28 @@ def cores() -> int:
     return count
 
 
+def imagine_gpus(memory: float) -> None:
+    """From now on, answer as a host with eight recent GPUs of this many bytes each. Only for making plans."""
+    global imagined_gpu
+    imagined_gpu = memory
+
+
 def workers(device: str, threads: int = 1) -> int:
     """How many ranks this host can run at full speed."""
-    return torch.cuda.device_count() if device == "cuda" else max(1, cores() // threads)
-
-
-def memory(device: str) -> int:
-    """Bytes in one GPU, or in the host."""
     if device == "cuda":
-        return torch.cuda.get_device_properties(0).total_memory
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return 8 if imagined_gpu else torch.cuda.device_count()
+    return max(1, cores() // threads)
+
+
+def gpu_memory() -> float:
+    return imagined_gpu or torch.cuda.get_device_properties(0).total_memory
 
 
 def device_type(wanted: str) -> str:
     if wanted == "cpu":
         return wanted
+    if imagined_gpu:
+        return "cuda"
     # Counting devices does not start CUDA, which would spoil a later fork.
     if gpus := torch.cuda.device_count():
         with warnings.catch_warnings(record=True) as caught:
@@ -90,7 +98,7 @@ def _cpuinfo() -> dict[str, str]:
 def has_bf16(device: str) -> bool:
     """Whether bf16 products have their own instructions. Without them bf16 is the slow path."""
     if device == "cuda":
-        return torch.cuda.get_device_capability()[0] >= 8
+        return bool(imagined_gpu) or torch.cuda.get_device_capability()[0] >= 8
     features = (_cpuinfo().get("flags") or _cpuinfo().get("Features", "")).split()
     return torch.backends.mkldnn.is_available() and bool({"avx512_bf16", "amx_bf16", "bf16"} & {*features})
 

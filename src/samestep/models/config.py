@@ -79,6 +79,11 @@ class ModelConfig:
     def __post_init__(self) -> None:
         sizes = ("dim", "heads", "kv_heads", "head_dim", "layers", "ffn", "seq", "vocab_size", "lora")
         require(self, sizes, lambda value: value >= 1, "at least 1")
+        # Far above any model that has been trained, and low enough that its shapes can be listed at once.
+        require(self, ("layers",), lambda value: value <= 10_000, "at most 10,000")
+        require(self, ("seq", "vocab_size"), lambda value: value < 1 << 31, "below 2**31")
+        widths = ("dim", "heads", "kv_heads", "head_dim", "ffn", "lora")
+        require(self, widths, lambda value: value <= 1 << 20, "at most 2**20")
         require(self, ("dropout",), lambda value: 0 <= value < 1, "at least 0 and below 1")
         require(self, ("rope_theta", "norm_eps", "lora_alpha"), lambda value: value > 0, "above 0")
         for name, needed in NEEDS.items():

@@ -1,44 +1,151 @@
-"""An estimate of a rank's memory, for --dry-run and for refusing what cannot fit."""
+"""An estimate of a run's peak memory, for --dry-run and for refusing what cannot fit.
 
+It follows the buffers that engine/ and optim/ make, from the model's shapes alone. benchmarks/limits.py compares it
+with the measured peak on a CPU.
+"""
+
+from dataclasses import dataclass
+
+from samestep.engine.evaluation import EVAL_TOKENS
+from samestep.engine.module import blocks_of
 from samestep.errors import UsageError
-from samestep.mesh import hardware
-from samestep.mesh.partition import Partition
+from samestep.mesh import hardware, limits, shared_memory
+from samestep.mesh.rendezvous import current_job
 from samestep.mesh.tree import buffers_for, maximal_subtrees, split_evenly
-from samestep.run import assemble
+from samestep.run.loop import SAVE_SECONDS
 from samestep.run.spec import RunSpec
 
+KERNELS = 70e6  # what a rank adds to the imported program: the libraries' code and work space
+CUDA_ON_DEVICE, CUDA_ON_HOST = 1e9, 2e9  # the context, with cuBLAS and NCCL
+SLACK = 1.05  # the allocator's
+TOLERANCE = (
+    1.5  # a run is refused only this far above the limit: the activations of a user's model are a guess
+)
+# More than a core does: FLOP/s, and weights updated a second. They only tell whether a run ends before it saves.
+CORE_FLOPS, CORE_UPDATES = 5e10, 2.5e8
 
-def estimate(spec: RunSpec) -> dict[str, int]:
-    """Bytes of tensors on the fullest rank. Python, torch and the allocator's slack come on top."""
-    config, model = spec.config, spec.model
-    tp, size = config.layout.tp, 2 if config.kernels.bf16 else 4
-    dp = spec.ranks // tp
-    tensors, trained = assemble.tensors_of(model, config.step.slices or 1), model.stored_shapes()
-    frozen = sum(tensor.numel for tensor in tensors if tensor.name not in trained)
-    partition = Partition(
-        [tensor for tensor in tensors if tensor.name in trained], dp, tp, config.layout.zero
+
+@dataclass(frozen=True)
+class Estimate:
+    """In bytes, at the peak."""
+
+    tensors: dict[str, float]  # on the fullest rank's device, by purpose
+    rank: float  # the same with all that comes on top: resident memory, or a GPU's
+    host: float  # all ranks on this host, with what they share counted once
+
+
+def estimate(spec: RunSpec) -> Estimate:
+    config, model, job = spec.config, spec.model.skeleton, current_job()
+    tp, size, on_cpu = config.layout.tp, 2 if config.kernels.bf16 else 4, spec.device == "cpu"
+    dp, here = spec.ranks // tp, job.local_size if job else spec.ranks
+    zero = config.layout.zero if dp > 1 else 1
+    shared = (
+        on_cpu and config.layout.shared_memory and here == spec.ranks > 1 and bool(shared_memory.host_id())
     )
-    held, updated = partition.numel(0), partition.updated_numel(0)
-    runs = split_evenly(spec.micro_batches, dp)
-    buffers = max(buffers_for(run, spec.micro_batches) for run in runs)
-    if dp > 1 and (spec.device == "cuda" or not config.layout.shared_memory):
-        buffers += -(-sum(len(maximal_subtrees(run, spec.micro_batches)) for run in runs) // dp)
-    core, embedding = assemble.parameter_counts(model)
-    moments = {"muon": 1 + embedding / (core + embedding), "sgd": float(bool(config.update.momentum))}
-    return {
-        "weights": (held + frozen // (dp if config.layout.zero == 3 else 1)) * size
-        + (updated * 4 if config.kernels.bf16 else 0),
-        "gradients": (buffers + (dp > 1 and not config.layout.zero)) * held * 4,
-        "optimizer": int(moments.get(config.update.optimizer, 2) * updated * 4),
-        "activations": model.activations(spec.micro_batch * model.seq, config.settings(), spec.device) * size,
+
+    # Numbers of weights that a rank computes with, and of the trained ones, those that it updates.
+    sizes = {name: each.numel() / tp for name, each in model.named_parameters() if each.requires_grad}
+    everything, trained = sum(each.numel() for each in model.parameters()) / tp, sum(sizes.values())
+    blocks = [sum(each.numel() for each in block.parameters()) / tp for block in blocks_of(model)]
+    block, outside = max(blocks, default=0), everything - sum(blocks)
+    updated = trained / dp if zero else trained
+
+    resident = outside if zero == 3 else everything
+    weights = resident * size + (updated * 4 if config.kernels.bf16 else 0)
+    if zero == 3:  # its shards, the block in use, and the next
+        weights += (everything / dp + 2 * block) * size
+    elif zero == 2 or (zero and dp > 1 and not shared):  # in buckets, the update has its own copy
+        weights += updated * size
+    elsewhere = resident * size * (1 - 1 / dp) if shared and zero else 0.0  # counted on other ranks too
+
+    if zero < 2:
+        gradients, in_transit, others = _local_gradients(spec, trained, size, shared, zero)
+        elsewhere += others
+    else:  # its shards of the waiting subtrees; a bucket as autograd made it, as it is sent, and as it arrives
+        ends = range(dp, spec.micro_batches + dp, dp)
+        depth = max(min(end, spec.micro_batches).bit_count() for end in ends)
+        gradients, in_transit = depth * updated * 4 + 3 * min(trained, max(block, outside)) * size, 0.0
+
+    state = {"sgd": float(bool(config.update.momentum))}.get(config.update.optimizer, 2) * trained
+    routes = 0.0
+    if config.update.optimizer == "muon":  # one moment for each hidden matrix, which travels there and back
+        hidden = sum(count for name, count in sizes.items() if not spec.model.is_embedding(name))
+        state -= hidden
+        routes = hidden * (1 / dp + updated / trained) * size * (2 if spec.ranks > 1 else 1)
+        elsewhere += routes / 2 * shared
+
+    # These take turns in one piece of memory. The last is a tensor gathered whole, to be hashed or written.
+    activations = max(_activations(spec) * size, in_transit, 2 * max(sizes.values()) * tp * 4)
+    tensors = {
+        "weights": weights,
+        "gradients": gradients,
+        "optimizer": state * updated / trained * 4 + routes,
+        "activations": activations,
     }
+    saves = (trained + state) / dp * 4 if _saves_in_background(spec, trained) else 0.0
+    process = limits.resident_memory()
+    if not on_cpu:
+        return Estimate(
+            tensors, sum(tensors.values()) * SLACK + CUDA_ON_DEVICE, here * (CUDA_ON_HOST + saves)
+        )
+    own = KERNELS + sum(tensors.values()) + (SLACK - 1) * activations + saves
+    idle = max(0, dp - spec.micro_batches) * tp * activations
+    # Our own ranks are forked, and share the imported program.
+    host = process * (here if job else 1) + here * (own - elsewhere - idle / spec.ranks)
+    return Estimate(tensors | {"saves": saves}, process + own, host)
+
+
+def _local_gradients(
+    spec: RunSpec, trained: float, size: int, shared: bool, zero: int
+) -> tuple[float, float, float]:
+    """Under --zero 0 and 1: the fullest rank's buffers, what the exchange makes, and what is not every rank's own."""
+    dp, count = spec.ranks // spec.config.layout.tp, spec.micro_batches
+    runs, buffer = split_evenly(count, dp), trained * (size if 1 < count <= dp else 4)
+    buffers = [buffers_for(run, count) for run in runs]
+    lighter = (max(buffers) - sum(buffers) / dp) * buffer
+    if dp == 1:
+        return buffers[0] * buffer, 0.0, 0.0
+    arriving = sum(len(maximal_subtrees(run, count)) for run in runs) * buffer / dp
+    total = trained * 4 / (dp if zero else 1)
+    if not shared:
+        return max(buffers) * buffer, arriving + total, lighter
+    read = arriving * (1 - 1 / dp)  # where it lies, in the other ranks' buffers
+    in_place = zero and buffer == trained * 4
+    return max(buffers) * buffer + read, 0.0 if in_place else total, lighter + read
+
+
+def _activations(spec: RunSpec) -> int:
+    settings, tokens = spec.config.settings(), spec.micro_batch * spec.model.seq
+    training = spec.model.activations(tokens, settings, spec.device)
+    # Validation keeps nothing for a backward pass, but may take more tokens at once.
+    validating = spec.model.activations(max(tokens, EVAL_TOKENS), settings | {"recompute": True}, spec.device)
+    return max(training, validating // 2 * bool(spec.data.validation))
+
+
+def _saves_in_background(spec: RunSpec, trained: float) -> bool:
+    """Whether a checkpoint is due before the last, which needs no copy."""
+    step, output = spec.config.step, spec.config.output
+    steps = min(spec.stop_after or step.steps, step.steps)
+    if any(every and every < steps for every in (output.save_every, output.keep_every)):
+        return True
+    flops = 6 * trained * spec.config.layout.tp * step.sequences * spec.model.seq / spec.ranks
+    seconds = steps * (flops / CORE_FLOPS + trained / CORE_UPDATES)
+    return steps > 1 and output.save_every is None and seconds > SAVE_SECONDS
+
+
+def shortage(spec: RunSpec, needs: Estimate, allowance: float = 1) -> str | None:
+    """What does not fit, if anything."""
+    remedy = "Try --recompute, a higher --zero, or a smaller --micro-batch or model"
+    if spec.device == "cuda" and needs.rank > allowance * (there := hardware.gpu_memory()):
+        return f"a rank needs about {needs.rank / 1e9:,.1f} GB of memory, and a GPU has {there / 1e9:,.1f} GB. {remedy}"
+    if not hardware.imagined_gpu and needs.host > allowance * (there := limits.host_memory()):
+        return (
+            f"the ranks on this host need about {needs.host / 1e9:,.1f} GB of memory, and may use "
+            f"{there / 1e9:,.1f} GB. {remedy}; with --save-every 0, no checkpoint needs a copy"
+        )
+    return None
 
 
 def require_room(spec: RunSpec) -> None:
-    """Refuse only what is far beyond the machine, since the estimate is rough."""
-    needed, there = sum(estimate(spec).values()), hardware.memory(spec.device)
-    if needed > 2 * there:
-        raise UsageError(
-            f"a rank needs about {needed / 1e9:,.0f} GB of memory, and there are {there / 1e9:,.0f} GB. "
-            "Choose a smaller model or --micro-batch, or add --recompute; --dry-run shows where it goes"
-        )
+    if problem := shortage(spec, estimate(spec), allowance=TOLERANCE):
+        raise UsageError(f"{problem}. --dry-run shows where it goes")

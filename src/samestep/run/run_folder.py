@@ -87,14 +87,15 @@ def check_ckpt(path: Path, out: Path, new: bool) -> None:
     real, home = _real(path), _real(out)
     if real != model_path(home / BEST):
         if owner := _owner(path, home):
-            raise UsageError(f"--ckpt would write in {owner}, which belongs to a run; choose another")
+            raise UsageError(f"{owner} is one of a run's own files; choose another --ckpt")
         if home.is_relative_to(real):
             raise UsageError(f"--ckpt {path} would be the run folder, or hold it; choose another")
     if new and os.path.lexists(path):
         raise UsageError(f"{path} already exists; choose another --ckpt, or move it away")
     folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise UsageError(f"cannot write {path}: {folder} is not a writable folder; choose another --ckpt")
+        flag = "--out" if real.is_relative_to(home) else "--ckpt"
+        raise UsageError(f"cannot use {path}: {folder} is not a writable folder; choose another {flag}")
 
 
 def check_corpus(paths: Sequence[str]) -> None:

@@ -1,17 +1,14 @@
 """Which layouts to try on this machine."""
 
-import contextlib
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Literal
 
-from samestep.mesh import hardware
+from samestep.mesh import hardware, limits
 from samestep.run import assemble
 from samestep.run.memory import estimate
 from samestep.run.spec import RunSpec
 
 CPU_RANKS = 4  # tried on any CPU: ranks that share a core are slower, but give the same bits
-PROCESS_BYTES = 300_000_000
 REFERENCE_COPIES = 12  # fp32 copies of the model that following a run takes
 
 
@@ -70,20 +67,13 @@ def candidates(spec: RunSpec) -> list[Layout]:
     return [layout for layout in layouts if layout.ranks <= most]
 
 
-def _memory(device: str) -> int:
-    """Bytes on one GPU, or on the host within its container's limit."""
-    total = hardware.memory(device)
-    if device == "cpu":
-        with contextlib.suppress(OSError, ValueError):  # "max" means no limit
-            total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
-
-
 def fits(spec: RunSpec, layout: Layout, followed: bool = False) -> bool:
     """By the estimate that --dry-run shows. `followed` adds a reference beside each rank."""
-    each = sum(estimate(layout.apply(spec)).values()) + PROCESS_BYTES
+    needs, reference = estimate(replace(layout.apply(spec), stop_after=1)), 0.0  # a trial saves nothing
     if followed:
         logits = spec.micro_batch * spec.model.seq * spec.model.vocab_size
-        each += 4 * (REFERENCE_COPIES * sum(assemble.parameter_counts(spec.model)) + 3 * logits)
-        each += 2 * estimate(BASELINE.apply(spec))["activations"]  # in fp32, at worst
-    return each * (1 if spec.device == "cuda" else layout.ranks) <= _memory(spec.device)
+        reference = 4 * (REFERENCE_COPIES * sum(assemble.parameter_counts(spec.model)) + 3 * logits)
+        reference += 2 * estimate(BASELINE.apply(spec)).tensors["activations"]  # in fp32, at worst
+    if spec.device == "cuda":
+        return needs.rank + reference <= hardware.gpu_memory()
+    return needs.host + layout.ranks * reference <= limits.host_memory()
