@@ -70,7 +70,7 @@ def plain(spec: RunSpec) -> None:
 class Loss(nn.Module):
     def __init__(self, spec: RunSpec) -> None:
         super().__init__()
-        self.model = Transformer(spec.model, CpuOps(spec.config.kernels.flash))
+        self.model = Transformer(spec.model.config, CpuOps(spec.config.kernels.flash))
         for name, parameter in self.model.named_parameters():
             parameter.data = self.model.initial(name, parameter.shape, torch.Generator().manual_seed(0))
 

@@ -26,7 +26,6 @@ from contenders import PRODUCT_SHAPE, PRODUCTS
 from samestep.config.presets import PRESETS
 from samestep.mesh import hardware
 from samestep.run.spec import Request, resolve_run
-from samestep.run.speed import flops_per_token
 
 HERE = Path(__file__).parent
 SMALL = PRESETS["small"] | {"tokenizer": "char", "ranks": 2}
@@ -121,7 +120,7 @@ def medium(options: argparse.Namespace) -> None:
     figures = race(options, 1, 21, {name: ("ours", flags) for name, flags in ours.items()} | bare)
     model = resolve_run(Request(MEDIUM | {"corpus": (options.corpus,)})).model
     work, peak_work = (
-        flops_per_token(model) * MEDIUM["batch"] * MEDIUM["seq"],
+        model.flops_per_token() * MEDIUM["batch"] * MEDIUM["seq"],
         4 * PRODUCTS * math.prod(PRODUCT_SHAPE),
     )
     print(

@@ -89,7 +89,7 @@ BAD_FLAGS = {
     "--slices 3": "choose from 1, 2, 4",
     "--slices 2 --tp 4": "choose from 1, 2",
     "--tp 2 --ranks 3": "--ranks from 2, 4, 6",
-    "--zero 2": "--zero",
+    "--zero 4": "--zero",
     "--val-tokens 5": "no validation window",
     "--val-tokens 9999999": "too short",
     "--seq 9999999 --val-tokens 0": "too short",
