@@ -174,6 +174,7 @@ def test_a_changed_branch_has_one_hash_and_replays_without_its_parent(
     assert replay.bits[2][:2] == parent.bits[2][:2] and replay.summary["recipe"] == branch.summary["recipe"]
 
     assert command("audit", branch.folder).status == 0
+    assert sha(train(tmp_path / "early", "--from", at(replay, 2))) == sha(branch)
     twig = train(tmp_path / "twig", "--from", at(branch, 4), "--steps 5 --ranks 1")
     assert sha(train(tmp_path / "again", "--config", twig.folder / "config.toml")) == sha(twig)
 

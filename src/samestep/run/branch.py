@@ -88,7 +88,8 @@ def check(config: TrainConfig, recipe: Mapping[str, Any], data: RunData, parent:
             f"{where} has taken step {past[0]} already; to skip it, branch from an earlier checkpoint"
         )
     theirs = [mark for mark, phase in zip(data.fingerprints, data.phases, strict=True) if phase.after < step]
-    if theirs[-1] != parent["recipe"]["corpus"]:
+    recorded = [*parent["recipe"].get("earlier_corpus", "").split(), parent["recipe"]["corpus"]]
+    if theirs != recorded[: len(theirs)]:
         raise UsageError(
             f"the corpus of {parent.path} has changed since. A branch replays from the first step, so restore "
             "those files, and give the new ones under other names"
