@@ -16,6 +16,7 @@ from samestep.config.flags import SECTIONS, Settings, TrainConfig
 from samestep.config.record import Phase
 from samestep.data.decode import read_text
 from samestep.errors import NewerFormat, UsageError, flag
+from samestep.models.kinds import OWN_SECTIONS
 
 FORMAT = 1
 UNSET: dict[str, Any] = {}  # in a phase, for a flag that had no value then, since TOML has no null
@@ -70,6 +71,8 @@ def read_config(path: Path) -> Settings:
     settings = _settings(document, path)
     if written_by_a_run and {"micro_batch", "vocab_size", "val_tokens"} <= settings.keys():
         settings.setdefault("reading", 1)
+        for section in OWN_SECTIONS.keys() & document.keys():
+            settings = OWN_SECTIONS[section].IF_ABSENT | settings
     return settings | record
 
 

@@ -30,6 +30,7 @@ def recipe_of(config: TrainConfig) -> Settings:
     recipe["init"] = config.record.init_sha256 if config.model.init else FROM_SEED
     left_out = unused_by(config.kind) | {name for name in OPTIONAL if not recipe[name]}
     left_out |= {"model", "accum_steps", "tokens", "epochs"}
+    left_out |= {name for section in OWN_SECTIONS.values() for name in section.NOT_IN_RECIPE}
     if not recipe["init"]:  # a run that began before fingerprints were kept
         left_out |= {"init"}
     return json.loads(json.dumps({name: value for name, value in recipe.items() if name not in left_out}))
@@ -38,6 +39,8 @@ def recipe_of(config: TrainConfig) -> Settings:
 def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     """A phrase for each field that both have and that differs."""
     before = {"weights": [], "skip_steps": [], **before}  # as in runs from before there were such flags
+    for section in OWN_SECTIONS.values():
+        before = {**section.IF_ABSENT, **before}
     before, after = ({**dict.fromkeys(OPTIONAL), **each} for each in (before, after))
     return [
         f"the {name} has changed"

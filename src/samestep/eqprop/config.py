@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields
+from types import MappingProxyType
 from typing import Literal
 
 from samestep.errors import UsageError, flag
@@ -33,6 +34,13 @@ TRANSFORMER_ONLY = ("rotary", "gated", "qk_gain", "embed_std", "leak", "sdpa")
 @dataclass(frozen=True)
 class EqpropConfig:
     """Equilibrium propagation (--rule eqprop). The adjoint and bptt rules share the relevant flags."""
+
+    # Flags that change no bit, and the value of each flag in stored runs that lack it.
+    NOT_IN_RECIPE = ("cosine_every",)
+    IF_ABSENT = MappingProxyType(
+        {"rotary": False, "gated": False, "qk_gain": 1.0, "embed_std": 1.0}
+        | {"damping": 0.5, "memory": 5, "warm_start": False, "tf32": False}
+    )
 
     rotary: bool = False
     """Rotate queries and keys by their positions, instead of learning a table of positions."""

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 class Kind:
     spec: str  # its ModelSpec, as module:Class
     rules: tuple[str, ...] = ("backprop",)  # the values of --rule that train it
-    sections: Mapping[str, str] = field(default_factory=dict)  # flags of its own: name -> module:Dataclass
+    # Flags of its own: name -> module:Dataclass, which also has NOT_IN_RECIPE and IF_ABSENT.
+    sections: Mapping[str, str] = field(default_factory=dict)
 
 
 KINDS = {

@@ -1,9 +1,10 @@
 """`samestep eval`: a saved model's loss on a text, by the arithmetic that its run validated with."""
 
+import copy
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -46,6 +47,11 @@ def score(
         raise UsageError(
             f"--seq {seq} is more than the {saved.spec.most_positions} positions that this model has learnt"
         )
+    if config.t1:
+        if "t1" not in saved.spec.free:
+            raise UsageError(f"a model of kind {saved.spec.kind} does not relax; leave --t1 out")
+        saved = copy.copy(saved)
+        saved.spec = replace(saved.spec, config=replace(saved.config, t1=config.t1))
     text = choose_text(saved, paths, config, seq, notify)
     bf16 = config.bf16
     if bf16 is None:
@@ -86,7 +92,7 @@ def score(
         "bytes": size,
         "seq": seq,
         "bf16": bf16,
-    }
+    } | ({"t1": saved.config.t1} if "t1" in saved.spec.free else {})
 
 
 def _load(task: Task, device: torch.device) -> Objective:

@@ -24,6 +24,8 @@ class ScoreConfig:
     """chatml, plain, a .jinja file, or a model to take it from. Default: the model's own."""
     seq: int | None = None
     """Tokens in a window. Default: the run's context, and at most 512 for a Hugging Face model."""
+    t1: int | None = None
+    """For a model that relaxes to an equilibrium: the Euler steps to take. Default: the run's."""
     bf16: bool | None = None
     """Compute in bf16. Default: if the run did, and the hardware has it."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -32,4 +34,4 @@ class ScoreConfig:
     """Processes; the result does not depend on it. Default: one for each GPU or core that has work."""
 
     def __post_init__(self) -> None:
-        require(self, ("seq", "ranks"), lambda value: value >= 1, "at least 1")
+        require(self, ("seq", "t1", "ranks"), lambda value: value >= 1, "at least 1")
