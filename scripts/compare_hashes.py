@@ -23,7 +23,16 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 COMMON = "--batch 6 --micro-batch 2 --steps 4 --val-tokens 300"
 TRANSFORMER = "--dim 32 --heads 4 --layers 2 --ffn 48 --seq 16"
-EQUILIBRIUM = "--dim 16 --heads 2 --seq 8 --t1 20 --steps 2"
+EQUILIBRIUM = "--dim 16 --heads 2 --seq 8 --t1 20 --steps 2 --config stored.toml"
+# As a stored run has them, so that a newer default is not taken for a change in the arithmetic.
+STORED = """format = 1
+micro_batch = 2
+vocab_size = 260
+val_tokens = 300
+[eqprop]
+free_tol = 1e-3
+nudge_tol = 0.025
+"""
 RECIPES = {
     "adamw": f"{TRANSFORMER} --no-bf16 --ranks 1 --dropout 0.1",
     "adamw-bf16": f"{TRANSFORMER} --bf16 --ranks 2 --tokenizer char --kv-heads 2",
@@ -66,7 +75,9 @@ def train_all(tree: Path, names: list[str], device: str) -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         os.environ["SAMESTEP_CACHE"] = folder
         Path(folder, "corpus.txt").write_text(" ".join(draw.choices(words, k=2000)))
-        hashes = {name: bits_of(name, tree, Path(folder), device) for name in names}
+        Path(folder, "stored.toml").write_text(STORED)
+        with contextlib.chdir(folder):
+            hashes = {name: bits_of(name, tree, Path(folder), device) for name in names}
     print(json.dumps(hashes))
 
 

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import train
+from helpers import command, train
 
 from samestep.checkpoint.model_file import weights_sha256
 from samestep.data import cache
@@ -44,3 +44,13 @@ def test_a_token_cache_is_used_as_it_is(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "write", lambda *args: pytest.fail("the corpus was tokenized again"))
     corpus = prepare(DataConfig(corpus=(str(STORED / "corpus.txt"),), tokenizer="char"))
     assert corpus.tokenizer.decode(corpus.tokens.tolist()) == (STORED / "corpus.txt").read_text()
+
+
+def test_an_equilibrium_run_keeps_its_block_and_its_solver(tmp_path):
+    folder = shutil.copytree(STORED / "eqprop-run", tmp_path / "run")
+    for flag in ("--rotary", "--qk-gain 2", "--warm-start"):
+        refused = command("train", STORED / "corpus.txt", "--resume --out", folder, flag)
+        assert refused.status == 2 and f"{flag.split()[0]} was" in refused.err
+    recipe = train(folder, STORED / "corpus.txt", "--resume --ranks 1").summary["recipe"]
+    kept = {"damping": 0.5, "memory": 5, "warm_start": False, "tf32": False, "rotary": False, "gated": False}
+    assert {name: recipe[name] for name in kept} == kept

@@ -121,7 +121,7 @@ def test_holofast_does_not_change_the_tracking_gradient(small):
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float64, 1e-12), (torch.float32, 1e-5)])
 @pytest.mark.parametrize(
     "knobs",
-    [{}, {"solver": "euler", "t1": 20}, {"free_iters": 14, "nudge_iters": 7}, {"jacreg": 1.0, "resreg": 1.0}],
+    [{}, {"solver": "euler", "t1": 20}, {"free_iters": 12, "nudge_iters": 6}, {"jacreg": 1.0, "resreg": 1.0}],
     ids=["anderson", "euler", "fallbacks", "penalties"],
 )
 def test_a_sequence_does_not_depend_on_its_neighbours(dtype, bound, knobs):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from eqprop.support import error, gradient, make_batch, make_model, oracle, rows_of, run
 
 from samestep.eqprop.config import EqpropConfig
+from samestep.eqprop.transformer.block import Block
 from samestep.eqprop.transformer.jacobian import BlockJacobian
 from samestep.errors import UsageError
 
@@ -142,3 +143,25 @@ def test_bad_values_name_their_flag(knobs, flag):
 def test_the_flags_do_not_need_torch():
     code = "import sys, samestep.eqprop.config; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_warm_start_saves_passes_through_the_block_and_keeps_the_answer(case, monkeypatch):
+    rows, call = [], Block.__call__
+    monkeypatch.setattr(
+        Block, "__call__", lambda block, z, *args: rows.append(len(z)) or call(block, z, *args)
+    )
+    exact, found = oracle(*case), {}
+    for warm in (False, True):
+        rows.clear()
+        found[warm] = error(gradient(*case, warm_start=warm), exact), sum(rows)
+    assert found[True][0] < found[False][0] and found[True][1] < 0.9 * found[False][1]
+    tight = {"free_tol": 1e-11, "free_iters": 200, "nudge_tol": 1e-9, "nudge_iters": 200, "hr": 1e-3}
+    assert error(*(gradient(*case, **tight, warm_start=warm) for warm in (False, True))) < 1e-5
+
+
+def test_damping_and_memory_save_iterations(case):
+    usual, timid, forgetful = (
+        run(*case, free_tol=1e-8, **knobs)[1]["free_iterations"]
+        for knobs in ({}, {"damping": 0.2}, {"memory": 1})
+    )
+    assert usual < min(timid, forgetful)

@@ -14,7 +14,7 @@ CASES = [
     {},
     {"warm_start": False},
     {"holo": 4},
-    {"free_iters": 11, "nudge_iters": 6},
+    {"free_iters": 12, "nudge_iters": 6},
     {"solver": "euler", "t1": 20},
 ]
 

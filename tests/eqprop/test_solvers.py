@@ -60,10 +60,11 @@ def test_falling_back_is_the_reference_recipe(rule):
     model, batch = make_model(), make_batch()
     fallen, sums = run(model, batch, rule, free_iters=2, nudge_iters=2)
     assert torch.equal(fallen, gradient(model, batch, rule, solver="euler", holofast=True))
-    assert (sums["fallbacks"], sums["free_iterations"], sums["nudged_iterations"]) == (4, 4 * 152, 4 * 42)
+    nudged = 2 + 40 + (rule == "eqprop")  # the second copy gives up after one iteration
+    assert (sums["fallbacks"], sums["free_iterations"], sums["nudged_iterations"]) == (4, 4 * 152, 4 * nudged)
 
 
-@pytest.mark.parametrize("limit", [{"free_iters": 14}, {"nudge_iters": 6}])
+@pytest.mark.parametrize("limit", [{"free_iters": 12}, {"nudge_iters": 6}])
 def test_only_the_slow_sequences_fall_back(limit):
     model, batch = make_model(), make_batch(8)
     estimate, sums = run(model, batch, **limit)

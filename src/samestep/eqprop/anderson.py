@@ -58,8 +58,8 @@ class Anderson(loop.Solver):
         u, force = flat(self.state), flat(self.field(self.state))
         size = row_norms(force)
         enough = self.tolerance if isinstance(self.tolerance, Tensor) else self.tolerance * row_norms(u)
-        going_on = self.moving & ~((size <= enough) & size.isfinite())
-        self.force.copy_(size)
+        going_on = self.moving & ~((size <= enough) & (size < torch.inf))
+        torch.where(self.moving, size, self.force, out=self.force)
         self.iterations += self.moving
 
         new = plain = u.add(force, alpha=self.damping)

@@ -87,22 +87,22 @@ class EqpropConfig:
     sdpa: bool = False
     """Use fused attention in the training passes that need no derivative."""
 
-    free_tol: float = 1e-3
+    free_tol: float = 2e-3
     """Anderson: the free phase ends when the force is this fraction of the state."""
     free_iters: int = 60
     """Anderson: free iterations before a sequence falls back to Euler."""
-    nudge_tol: float = 0.025
+    nudge_tol: float = 0.03
     """Anderson: the nudged phase ends when the force is this fraction of the nudge."""
     nudge_iters: int = 40
     """Anderson: nudged iterations before a sequence falls back to Euler."""
-    damping: float = 0.5
+    damping: float = 0.8
     """Anderson: size of a plain step, as a fraction of the one that would be exact without the block."""
-    memory: int = 5
+    memory: int = 3
     """Anderson: how many past steps it mixes."""
-    warm_start: bool = False
+    warm_start: bool = True
     """Anderson: start a pair's second copy from the first one's mirror image, and let each solve hand on the
     step that it has computed but not yet checked."""
-    tf32: bool = False
+    tf32: bool = True
     """Anderson, on a GPU: use TF32 in the free phase and the correction, if their tolerances allow it."""
 
     jacreg: float = 0.1

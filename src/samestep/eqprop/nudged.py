@@ -58,7 +58,8 @@ def _by_anderson(estimator: Estimator, config: EqpropConfig, graphs: Graphs | No
     if mirror is None:
         return first
     # To first order in the nudge, the other copy rests at the opposite offset.
-    _, second = relax(mirror, -offset, MIRROR_SLACK * small)
+    # A row that will fall back anyway may stop at once.
+    _, second = relax(mirror, -offset, torch.where(first.fell_back, torch.inf, MIRROR_SLACK * small))
     return Response(
         first.adjoint + second.adjoint,
         first.iterations + second.iterations,
