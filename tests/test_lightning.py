@@ -92,6 +92,15 @@ def test_one_hash_and_one_log_on_any_ranks_and_across_a_resume(tmp_path, options
         assert in_a_group(ranks, fit, tmp_path / "resumed", resume=resume, **options)[0] == expected[0]
 
 
+def test_a_resume_under_max_steps_from_an_epochs_end_adds_no_step_to_that_epoch(tmp_path):
+    def run(steps, resume=None):
+        saving = ModelCheckpoint(tmp_path / str(steps), "last")
+        return fit(tmp_path, resume=resume, max_steps=steps, limit_val_batches=0, callbacks=[saving])[0]
+
+    in_a_group(1, run, 3)
+    assert in_a_group(2, run, 8, tmp_path / "3/last.ckpt") == in_a_group(1, run, 8)
+
+
 def test_a_grad_scaler(tmp_path):
     def run():
         precision = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2.0**18))
@@ -157,6 +166,30 @@ def test_a_resume_with_another_batch_is_refused(tmp_path):
     in_a_group(1, fit, tmp_path, max_steps=1)
     with pytest.raises(UsageError, match="batch was 10, now 8"):
         in_a_group(1, fit, tmp_path, batch=8, resume=tmp_path / "step=1.ckpt")
+
+
+class Plateau(Classifier):
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), 0.05)
+        self.schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        return {"optimizer": optimizer, "lr_scheduler": self.schedule, "monitor": "val_loss"}
+
+    def on_train_end(self):
+        self.logger.rows.append(self.schedule.last_epoch)
+
+
+def test_a_resume_that_loses_a_plateau_step_warns(tmp_path):
+    def run():
+        options = {
+            "kind": Plateau,
+            "max_epochs": 2,
+            "callbacks": [ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)],
+        }
+        straight = fit(tmp_path, **options)[1][-1]
+        with pytest.warns(RuntimeWarning, match="steps ReduceLROnPlateau after"):
+            return straight, fit(tmp_path, resume=tmp_path / "epoch=0.ckpt", **options)[1][-1]
+
+    assert in_a_group(1, run) == (2, 1)
 
 
 class Parts(Classifier):

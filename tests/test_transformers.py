@@ -186,9 +186,9 @@ def test_trl(tmp_path):
     stock = in_a_group(1, fine_tune, tmp_path, trl.SFTTrainer, 0.0, gradient_accumulation_steps=4)[1]
     ours = in_a_group(2, fine_tune, tmp_path, dropout=0.0)[1]
     assert {"entropy", "num_tokens", "mean_token_accuracy"} < ours[0].keys()
-    assert [row.keys() for row in ours] == [row.keys() for row in stock]
-    assert [row.get("num_tokens") for row in ours] == [row.get("num_tokens") for row in stock]
-    assert ours[0]["loss"] == pytest.approx(stock[0]["loss"], rel=1e-5)
+    assert_close(
+        *([row | {"epoch": 0} for row in log] for log in (ours, stock))
+    )  # it counts in micro-batches
 
 
 @pytest.mark.parametrize(

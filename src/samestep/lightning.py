@@ -19,7 +19,7 @@ from samestep.errors import UsageError
 from samestep.stepper import checks
 from samestep.stepper.dropin import LoaderStepper, marks_of
 from samestep.stepper.lightning_log import StepLog
-from samestep.stepper.ranks import join, whole_number
+from samestep.stepper.ranks import join, warn, whole_number
 from samestep.stepper.tensors import copy_from_first, state_of
 
 RECORD = "samestep"  # a key in each checkpoint
@@ -118,6 +118,15 @@ class Strategy(DDPStrategy):
             )
         if self._resumed:
             self._stepper.require_same_run(*self._resumed)
+            trainer = self._module.trainer
+            plateau = any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)
+            if plateau and trainer.fit_loop.epoch_loop.batch_progress.is_last_batch:
+                warn(
+                    self._joined,
+                    "Lightning steps ReduceLROnPlateau after an epoch's checkpoints are written, so this run may "
+                    "lack that step and part from a straight run",
+                )
+            _close_finished_epoch(trainer.fit_loop)
 
     def on_train_end(self) -> None:
         super().on_train_end()
@@ -245,6 +254,15 @@ class Strategy(DDPStrategy):
         checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
         self._resumed = checkpoint.get(RECORD), checkpoint_path
         return checkpoint
+
+
+def _close_finished_epoch(loop: Any) -> None:
+    """Resumed under `max_steps` from an epoch's end, Lightning would add a step to that epoch, and schedule twice."""
+    epochs = loop.epoch_progress.current
+    if epochs.processed == epochs.started and loop.epoch_loop.batch_progress.is_last_batch:
+        epochs.completed = epochs.processed
+        loop.on_iteration_done()  # so that it is no longer restarting
+        loop.epoch_loop.on_iteration_done()
 
 
 def _unchanged(value: Any, *args: Any, **kwargs: Any) -> Any:

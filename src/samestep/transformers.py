@@ -133,8 +133,7 @@ class Trainer(transformers.Trainer):
             timeout=self.args.ddp_timeout,
         )
         if checkpoint := kwargs.get("resume_from_checkpoint"):
-            path = Path(checkpoint, RECORD)
-            stepper.require_same_run(json.loads(path.read_bytes()) if path.exists() else None, checkpoint)
+            stepper.require_same_run(_read_record(Path(checkpoint, RECORD)), checkpoint)
         tick = {getattr(self.model, "main_input_name", "input_ids"): torch.zeros(0)}
         # With a generator of its own, so that starting an epoch draws nothing from the global one.
         clock: Any = DataLoader([tick] * stepper.steps_per_epoch, batch_size=1, generator=torch.Generator())  # type: ignore[arg-type]
@@ -256,6 +255,15 @@ class Trainer(transformers.Trainer):
     def _load_rng_state(self, checkpoint: str | None) -> None:
         with _alone():
             super()._load_rng_state(checkpoint)
+
+
+def _read_record(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else None
+    except ValueError as error:
+        raise UsageError(
+            f"{path} is damaged ({error}). Remove it to resume without checking the recipe"
+        ) from error
 
 
 def _count(items: Any, labels: Any, rows: int) -> float:

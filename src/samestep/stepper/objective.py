@@ -36,7 +36,7 @@ class UserObjective(Objective):
         for _, parameter, _ in self._versions:
             parameter.grad = None
 
-    def gradients(self, batch: MicroBatch) -> dict[str, float]:
+    def gradients(self, batch: MicroBatch) -> dict[str, Any]:
         if not self._rows[batch.index]:
             return {}
         try:
@@ -92,7 +92,7 @@ class UserObjective(Objective):
         self._metrics.append((batch.index, sums, sums["targets"]))
         return sums["loss"], sums["targets"]
 
-    def _by_function(self, batch: MicroBatch) -> tuple[float, float]:
+    def _by_function(self, batch: MicroBatch) -> tuple[Tensor | float, float]:
         loss, count, given = checks.unpack(self._function(batch.inputs))
         if any(parameter.grad is not None for parameter in self.parameters.values()):
             raise UsageError(
@@ -108,7 +108,9 @@ class UserObjective(Objective):
                 (batch.index, checks.numbers_in(loss if count else dict.fromkeys(loss, 0)), count)
             )
             loss = loss["loss"]
-        total = checks.number("the loss", loss)
+        # A tensor is not read here, or a GPU would stand idle until its backward pass was queued.
+        lazy = isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_cuda
+        total = loss.detach() if lazy else checks.number("the loss", loss)
         if not count:  # its loss may be 0 × the NaN that a mean of nothing is
             return 0.0, 0.0
         if given is not None:
