@@ -30,6 +30,8 @@ class Options:
     """Replay only the stretches that hold these steps. Default: all."""
     corpus: tuple[str, ...] | None = None
     """Where the corpus is on this machine. Default: where the run had it."""
+    val: tuple[str, ...] | None = None
+    """Where the files of --val are on this machine."""
     init: str | None = None
     """Where the run's first weights are on this machine."""
     model: str | None = None

@@ -1,9 +1,8 @@
 """The ranks' side of an audit: replaying stretches of a run, and comparing each step with its record."""
 
-from collections import defaultdict
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,18 +18,8 @@ from samestep.report.metrics import finite
 from samestep.run.job import connect_for
 from samestep.run.spec import RunSpec
 from samestep.run.trainer import Trainer
+from samestep.verify.claims import Claims
 from samestep.verify.diff import NOT_BITS
-from samestep.version import __version__
-
-
-@dataclass(frozen=True)
-class Claims:
-    """What a run folder says happened."""
-
-    checkpoints: dict[int, Path]
-    rows: list[dict[str, Any]]  # of metrics.jsonl
-    summary: dict[str, Any]
-    eval_batches: list[int]  # that a validation may have covered; 0 is all
 
 
 @dataclass
@@ -53,15 +42,11 @@ class Difference(Exception):
 
 
 def replay_stretches(
-    spec: RunSpec,
-    claims: Claims,
-    stretches: list[Stretch],
-    newest: Manifest | None,
-    done: Callable[[Stretch], None],
+    spec: RunSpec, claims: Claims, stretches: list[Stretch], done: Callable[[Stretch], None]
 ) -> list[Stretch]:
     """For `launch`. Stops after the first stretch that differs."""
     with connect_for(spec) as mesh:
-        auditor = Auditor(Trainer(spec, mesh), claims, newest)
+        auditor = Auditor(Trainer(spec, mesh), claims)
         for place, stretch in enumerate(stretches):
             if stretch.verdict is None:
                 auditor.judge(stretch)
@@ -75,15 +60,12 @@ def replay_stretches(
 class Auditor:
     """Every rank must call each method, and all come to the same findings."""
 
-    def __init__(self, trainer: Trainer, claims: Claims, newest: Manifest | None) -> None:
+    def __init__(self, trainer: Trainer, claims: Claims) -> None:
         self.trainer, self.claims, self.world = trainer, claims, trainer.mesh.world
         self.config = trainer.spec.config
         self.portable = self.config.kernels.portable
-        self.facts = newest.contents if newest else claims.summary
-        self.rows: dict[int, list[dict[str, Any]]] = defaultdict(list)
-        for row in claims.rows:
-            self.rows[row["step"]].append(row)
-        self.running_hash: str = ""
+        self._validation = functools.cache(self._evaluate)
+        self.running_hash = ""
         self.gaps: list[int] = []  # steps of this stretch that the log lacks
 
     def judge(self, stretch: Stretch) -> None:
@@ -99,11 +81,10 @@ class Auditor:
                 self._compare_state(self._manifest(stretch.stop))
         except Difference as difference:
             stretch.verdict, (stretch.step, stretch.reason) = "different", difference.args
-            version, recipe = self.facts.get("samestep", __version__), self.facts.get("recipe", {})
-            if not self.portable and (version != __version__ or "earlier" not in recipe):
+            if not self.portable and self.claims.by_another_version:
                 stretch.verdict = "cannot tell"
                 stretch.reason = (
-                    f"at step {stretch.step}, {stretch.reason}, but another samestep ({version}) made the run"
+                    f"at step {stretch.step}, {stretch.reason}, but another samestep made the run"
                 )
         else:
             stretch.verdict = "cannot tell" if self.gaps else "same"
@@ -112,16 +93,12 @@ class Auditor:
     def _other_platform(self, stretch: Stretch) -> str | None:
         if self.portable:
             return None
-        if not (platform := self.facts.get("platform")):
+        if not (platform := self.claims.facts.get("platform")):
             return "the run has not recorded its platform yet"
-        phases = [*platform.get("earlier", ()), *self.facts["recipe"].get("earlier", ())]
-        steps = {
-            stretch.stop,
-            *(phase["until"] for phase in phases if stretch.start < phase["until"] < stretch.stop),
-        }
-        for step in sorted(steps):
-            then = platform | phase_at(platform.get("earlier", ()), step)
-            then |= phase_at(self.facts["recipe"].get("earlier", ()), step)
+        moves, flags = platform.get("earlier", ()), self.claims.facts["recipe"].get("earlier", ())
+        ends = [phase["until"] for phase in (*moves, *flags)]
+        for step in [*(end for end in ends if stretch.start < end < stretch.stop), stretch.stop]:
+            then = platform | phase_at(moves, step) | phase_at(flags, step)
             threads = {"threads": self.config.at(step).kernels.threads}
             for now in self.world.gather_json(hardware.describe(self.trainer.mesh.device) | threads):
                 if changes := hardware.platform_changes(then, now):
@@ -157,9 +134,7 @@ class Auditor:
             raise Difference(step, str(error)) from error
         # The stretch before this one may not have been asked for, so tie the checkpoint to the log.
         self.running_hash = manifest["progress"].get("running_hash", "")
-        before, after = (
-            self.rows[each][0].get("hash") if self.rows[each] else None for each in (step - 1, step)
-        )
+        before, after = self.claims.hash_at(step - 1), self.claims.hash_at(step)
         found = chain(before or "", as_number(self.trainer.checksum(self.trainer.weights.master).tolist()))
         if after and (self.running_hash != after or ((before or step == 1) and found != after)):
             raise Difference(step, f"{manifest.path} does not have the hash that the log has")
@@ -167,51 +142,44 @@ class Auditor:
     def _step(self) -> None:
         torch.set_num_threads(self.config.at(self.trainer.steps_done + 1).kernels.threads)
         result = self.trainer.step()
-        step, summary = self.trainer.steps_done, self.claims.summary
+        step, claims = self.trainer.steps_done, self.claims
         self.running_hash = chain(self.running_hash, result.checksum)
-        if not self.rows[step]:
+        if step not in claims.rows:
             self.gaps.append(step)
-        for logged in self.rows[step]:
-            replayed = finite({"skipped": None, **result.row})
-            if "hash" in logged:
-                replayed["hash"] = self.running_hash
-            else:
+        for logged in claims.rows.get(step, ()):
+            replayed = finite({"skipped": None, **result.row, "hash": self.running_hash})
+            names = [name for name in replayed if name in {*logged, "loss", "skipped"} - NOT_BITS]
+            self._compare("the log", logged, {name: replayed[name] for name in names})
+            if "hash" not in logged:  # hashes began later, at a resume
                 self.running_hash = ""
-            for name, value in replayed.items():
-                if (
-                    name not in NOT_BITS
-                    and name in {*logged, "loss", "skipped"}
-                    and logged.get(name) != value
-                ):
-                    raise Difference(
-                        step, f"the log has {name} {logged.get(name)!r}, and the replay {value!r}"
-                    )
-            self._compare_validation(logged, "the log")
-        if summary.get("step") == step:
+        summary, best = (each if each.get("step") == step else None for each in (claims.summary, claims.best))
+        if summary or best:
             digest = self.world.gather_json(weights_sha256(self.trainer.full_weights()))[0]
-            figures = {"weights_sha256": digest} | (
-                {} if result.row.get("skipped") else {"train_loss": result.row["loss"]}
-            )
-            for name, value in figures.items():
-                if summary.get(name) != value:
-                    raise Difference(
-                        step, f"the summary has {name} {summary.get(name)!r}, and the replay {value!r}"
-                    )
-            self._compare_validation(summary, "the summary")
+            loss = {} if result.row.get("skipped") else {"train_loss": result.row["loss"]}
+            if summary:
+                self._compare("the summary", summary, {"weights_sha256": digest, **loss})
+            if best:
+                self._compare("the best model", best, {"weights_sha256": digest})
 
-    def _compare_validation(self, record: dict[str, Any], where: str) -> None:
-        """It covered the whole split, or as many batches as the flags of the time said."""
+    def _compare(self, where: str, record: dict[str, Any], replayed: dict[str, Any]) -> None:
+        """Raise at the first figure of `record` that the replay does not give, validation losses included."""
+        step = self.trainer.steps_done
         # The rows that a branch took over from its parent may be of other validation data.
-        if record.get("val_loss") is None or record["step"] <= self.config.record.branched_at:
-            return
-        found = []
-        for batches in self.claims.eval_batches:
-            found.append(self.trainer.evaluate(batches)[0])
-            if found[-1] == record["val_loss"]:
-                return
-        raise Difference(
-            record["step"], f"{where} has val_loss {record['val_loss']!r}, and the replay {found[0]!r}"
-        )
+        if record.get("val_loss") is not None and step > self.config.record.branched_at:
+            found = (self._validation(step, batches) for batches in self.claims.eval_batches)
+            usual = self._validation(step, self.claims.eval_batches[0])
+            figures = next((each for each in found if each["val_loss"] == record["val_loss"]), usual)
+            replayed = replayed | {name: value for name, value in figures.items() if name in record}
+        for name, value in replayed.items():
+            if record.get(name) != value:
+                raise Difference(step, f"{where} has {name} {record.get(name)!r}, and the replay {value!r}")
+
+    def _evaluate(self, step: int, batches: int) -> dict[str, Any]:
+        """Under the names that the log and the summary give them. `step` is only the cache's key."""
+        mean, by_source = self.trainer.evaluate(batches)
+        return {"val_loss": mean, "val_losses": by_source} | {
+            f"val_loss/{k}": v for k, v in by_source.items()
+        }
 
     def _compare_state(self, manifest: Manifest) -> None:
         trainer = self.trainer
@@ -226,14 +194,9 @@ class Auditor:
                 for (shard, ours), (_, theirs) in zip(shards, stored, strict=True):
                     if not torch.equal(ours.cpu().view(torch.int32), theirs.view(torch.int32)):
                         return f"{manifest.path} differs from the replay in the {kind} of {shard.name}"
-            counts = {
-                tensor.name: count
-                for tensor, count in zip(trainer.partition.tensors, trainer.update.counts, strict=True)
-            }
-            if (manifest["updates"], manifest["rule"]) != (counts, trainer.rule.state_dict()):
-                return (
-                    f"{manifest.path} differs from the replay in its counts of updates, or the rule's state"
-                )
+            counts = [manifest["updates"].get(tensor.name) for tensor in trainer.partition.tensors]
+            if (counts, manifest["rule"]) != (trainer.update.counts, trainer.rule.state_dict()):
+                return f"{manifest.path} differs from the replay in its counts, or in the rule's state"
             return None
 
         self._on_all(manifest["step"], unequal)
