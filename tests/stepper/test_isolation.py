@@ -130,17 +130,19 @@ def test_a_private_generator_is_refused(private, draw):
         two_steps(model, with_extra(model, lambda x: draw(model[1].source)))
 
 
-def test_a_loose_tensor_that_changes_gets_one_warning():
+def test_a_loose_tensor_or_number_that_changes_gets_one_warning():
     model, centre = network(), torch.zeros(4)
     model[1].register_buffer("cache", torch.zeros(2, 4), persistent=False)
+    model[2].calls = 0
 
     def remember(inputs):
         centre.lerp_(inputs.mean(0), 0.1)
         model[1].cache = inputs
+        model[2].calls += 1
 
     with pytest.warns(RuntimeWarning) as caught:
         two_steps(model, with_extra(model, remember))
-    assert [str(each.message).split()[4] for each in caught] == ["centre,", "Tanh.cache,"]
+    assert [str(each.message).split()[2] for each in caught] == ["centre,", "Tanh.cache,", "Linear.calls,"]
     assert caught[0].filename == __file__
 
 

@@ -11,6 +11,7 @@ import threading
 import types
 import warnings
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
@@ -27,6 +28,7 @@ from samestep.mesh.mesh import Mesh
 from samestep.stepper.tensors import bytes_of
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+PLAIN = {bool, str, dict, set, OrderedDict, type(None)}
 INTO_THE_MODEL = (
     "Keep that module in eval mode, or put it in the Stepper's model, frozen with requires_grad_(False), "
     "where its buffers move once a step"
@@ -100,8 +102,8 @@ def _draws(generator: Any) -> tuple[int | None, Any]:
 class OutsideState:
     """Notices state that micro-batches change and that `Buffers` does not put back.
 
-    Buffers and weights of other modules, and private generators, are refused. A loose tensor gets a warning,
-    since it may be a cache or a running total that the loss never reads.
+    Buffers and weights of other modules, and private generators, are refused. A loose tensor or number gets a
+    warning, since it may be a cache or a running total that the loss never reads.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -135,14 +137,14 @@ class OutsideState:
                 "a norm layer outside the Stepper's model runs in train mode, so its running statistics follow "
                 f"each rank's own micro-batches. {INTO_THE_MODEL}"
             )
-        for key, (value, mark) in _loose_state(function, modules).items():
-            (_, name), (old, old_mark) = key, before.get(key, (value, mark))
-            if isinstance(value, Tensor):
-                if (value is not old or mark != old_mark) and name not in self._mentioned:
+        for (owner, name), (value, mark) in _loose_state(function, modules).items():
+            old, old_mark = before.get((owner, name), (value, mark))
+            if not isinstance(value, GENERATORS):
+                if mark != old_mark and name not in self._mentioned:
                     self._mentioned.add(name)
                     warn(
-                        f"micro-batches change the tensor {name}, so each rank has its own. If the loss reads it, "
-                        "the bits depend on the ranks: update it outside the function. To total a metric, return it"
+                        f"micro-batches change {name}, so each rank has its own. If the loss reads it, the bits "
+                        "depend on the ranks: update it outside the function. To total a metric, return it"
                     )
             elif value is old and mark[0] == old_mark[0] and mark != old_mark:
                 raise UsageError(
@@ -198,19 +200,21 @@ def _version(tensor: Tensor) -> int:
 
 
 def _loose_state(function: Any, modules: list[nn.Module]) -> dict[tuple[int, str], tuple[Any, Any]]:
-    """Tensors and generators in variables, attributes and non-persistent buffers, each with a mark of its state."""
-    owners: list[tuple[Any, Any]] = [(None, variables_of(function).items())]
+    """Numbers, tensors and generators in variables, attributes and non-persistent buffers, each with a mark."""
+    owners: list[tuple[int, str, Any]] = [(0, "", variables_of(function).items())]
     for module in modules:
         if not hasattr(module, "_reductions"):  # torchmetrics joins its own state
             caches = [(name, module._buffers.get(name)) for name in module._non_persistent_buffers_set]
-            owners.append((module, chain(vars(module).items(), caches)))
+            owners.append((id(module), f"{type(module).__name__}.", chain(vars(module).items(), caches)))
     found: dict[tuple[int, str], tuple[Any, Any]] = {}
-    for owner, items in owners:
+    for owner, prefix, items in owners:
         for name, value in items:
-            if issubclass(type(value), (Tensor, *GENERATORS)) and value is not torch.default_generator:
-                key = id(owner), name if owner is None else f"{type(owner).__name__}.{name}"
-                if not isinstance(value, Tensor):
-                    found[key] = value, _draws(value)
-                elif value.grad_fn is None:  # else it is a result that was kept for later in the same pass
-                    found[key] = value, _version(value)
+            if (kind := type(value)) in PLAIN:  # nearly all, so they are ruled out first
+                continue
+            if kind in (int, float):
+                found[owner, prefix + name] = value, repr(value)
+            elif issubclass(kind, Tensor) and value.grad_fn is None:  # else a result kept within one pass
+                found[owner, prefix + name] = value, (id(value), _version(value))
+            elif issubclass(kind, GENERATORS) and value is not torch.default_generator:
+                found[owner, prefix + name] = value, _draws(value)
     return found
