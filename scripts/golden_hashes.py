@@ -20,7 +20,8 @@ CORPUS = "".join(f"{number}\n" for number in range(1, 3001))  # what `seq 3000` 
 SHAPE = "--dim 24 --heads 4 --layers 2 --ffn 40 --seq 12 --batch 6 --micro-batch 2 --steps 5 --warmup 2 --val-tokens 49"
 RECIPES = {
     "readme": "--dim 32 --layers 2 --batch 4 --steps 10",
-    "adamw": f"{SHAPE} --kv-heads 2 --dropout 0.1 --clip 0.5",
+    "adamw": f"{SHAPE} --kv-heads 2 --dropout 0.1 --clip 0.5 --val-tokens 25",
+    "lora": "--lora 2 --batch 6 --micro-batch 2 --steps 3 --seed 1 --val-tokens 25",  # of adamw's model
     "muon": f"{SHAPE} --optimizer muon --schedule wsd --no-tie --slices 2",
     "lamb": f"{SHAPE} --optimizer lamb --no-qk-norm --bias-correction lr --slices 2",
     "sgd": "--dim 8 --heads 1 --layers 1 --seq 300 --batch 7 --micro-batch 7 --steps 2 --val-tokens 301 "
@@ -29,7 +30,8 @@ RECIPES = {
 # The start of `weights_sha256`, and of a hash of everything that is logged but the timings.
 GOLDEN = {
     "readme": ("7f673e8c58f9fb2e", "ff779ea768bb16ae"),
-    "adamw": ("28887f600b1f8ace", "c68cd7914b64c40a"),
+    "adamw": ("28887f600b1f8ace", "29f472889952d823"),
+    "lora": ("688c83f64be869d0", "ebf7dbd6815f944f"),
     "muon": ("2383a4f58a583725", "f0e1bca7d5281202"),
     "lamb": ("119a55595da00cb0", "fe15d42a75371afc"),
     "sgd": ("ac67240959c96d88", "6263a59ebab17a7b"),
@@ -44,13 +46,18 @@ def hashes_of(run: Path) -> tuple[str, str]:
     return summary["weights_sha256"][:16], digest[:16]
 
 
-def check(names: list[str], flags: list[str], folder: Path) -> bool:
+def arguments(name: str, folder: Path) -> list[str]:
+    """For `samestep train`. What the recipe needs is made in `folder`."""
     (folder / "numbers.txt").write_text(CORPUS, newline="\n")
+    recipe = [str(folder / "numbers.txt"), "--ops", "portable", *RECIPES[name].split()]
+    return [*recipe, "--init", str(folder / "adamw")] if name == "lora" else recipe
+
+
+def check(names: list[str], flags: list[str], folder: Path) -> bool:
     matches = []
-    for name in names:
-        recipe = [str(folder / "numbers.txt"), "--ops", "portable", *RECIPES[name].split()]
+    for name in [name for name in RECIPES if name in names or (name == "adamw" and "lora" in names)]:
         with contextlib.redirect_stdout(io.StringIO()):
-            if main(["train", *recipe, "--ranks", "1", *flags, "--out", str(folder / name)]):
+            if main(["train", *arguments(name, folder), "--ranks", "1", *flags, "--out", str(folder / name)]):
                 raise SystemExit(f"the recipe {name} failed")
         found = hashes_of(folder / name)
         matches.append(found == GOLDEN.get(name))

@@ -143,8 +143,9 @@ def test_scalars_are_near_the_truth():
     turns = np.linspace(-3, 3, 10_001)
     assert abs(scalars.cos_of_turns(turns) - np.cos(turns * math.tau)).max() < 2**-48
     assert scalars.cos_of_turns(1e9 + 0.125) == scalars.cos_of_turns(0.125)
-    ours, torchs = (ops.rotary(0, 64, 16, 10_000.0, torch.empty(0)) for ops in (OPS, Ops()))
-    torch.testing.assert_close((ours.cos, ours.sin), (torchs.cos, torchs.sin))
+    for scaling in [(), (8.0, 1.0, 4.0, 32.0)]:
+        ours, torchs = (ops.rotary(0, 64, 16, 10_000.0, torch.empty(0), scaling) for ops in (OPS, Ops()))
+        torch.testing.assert_close((ours.cos, ours.sin), (torchs.cos, torchs.sin))
 
 
 @pytest.mark.parametrize("seed", [0, 12345, 2**63 - 1])

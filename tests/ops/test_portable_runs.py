@@ -28,10 +28,11 @@ needs_avx2 = pytest.mark.skipif(not portable.products.X86_VECTORS, reason="this 
 
 
 @pytest.fixture(scope="module")
-def numbers(tmp_path_factory):
-    path = tmp_path_factory.mktemp("golden") / "numbers.txt"
-    path.write_text(golden["CORPUS"])
-    return path
+def folder(tmp_path_factory):
+    """With the run that the recipe "lora" starts from."""
+    folder = tmp_path_factory.mktemp("golden")
+    train(folder / "adamw", golden["arguments"]("adamw", folder), "--ranks 1")
+    return folder
 
 
 def in_a_new_process(*args, env):
@@ -50,6 +51,8 @@ def in_a_new_process(*args, env):
         *((name, "--ranks 1") for name in golden["RECIPES"]),
         ("adamw", "--ranks 2 --zero 0 --recompute"),
         ("adamw", "--ranks 3 --zero 3"),
+        ("lora", "--ranks 2"),
+        ("lora", "--ranks 3 --zero 3"),
         ("muon", "--ranks 2 --tp 2"),
         ("muon", "--ranks 3 --zero 2"),
         ("lamb", "--ranks 2 --tp 2 --no-shared-memory"),
@@ -57,8 +60,8 @@ def in_a_new_process(*args, env):
         ("sgd", "--ranks 3"),
     ],
 )
-def test_every_layout_gives_the_golden_hashes(tmp_path, numbers, name, layout):
-    run = train(tmp_path / "run", numbers, "--ops portable", golden["RECIPES"][name], layout)
+def test_every_layout_gives_the_golden_hashes(tmp_path, folder, name, layout):
+    run = train(tmp_path / "run", golden["arguments"](name, folder), layout)
     assert golden["hashes_of"](run.folder) == golden["GOLDEN"][name]
 
 
@@ -96,9 +99,9 @@ def elsewhere():
     hardware.describe = lambda device: describe(device) | {"device": f"machine {os.getpid()}", "torch": "9.9"}
 
 
-def test_a_run_moves_to_unlike_machines_with_no_warning_and_no_changed_bit(tmp_path, numbers):
-    flags = numbers, "--ops portable", golden["RECIPES"]["adamw"]
-    first = train(tmp_path / "run", *flags, "--ranks 1 --stop-after 2").summary["recipe"]
+def test_a_run_moves_to_unlike_machines_with_no_warning_and_no_changed_bit(tmp_path, folder):
+    flags = golden["arguments"]("adamw", folder)
+    first = train(tmp_path / "run", flags, "--ranks 1 --stop-after 2").summary["recipe"]
     run = train(tmp_path / "run", "--resume --ranks 2 --threads 2", patch=elsewhere)
     assert "warning" not in run.result.err
     assert golden["hashes_of"](run.folder) == golden["GOLDEN"]["adamw"]

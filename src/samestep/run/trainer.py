@@ -82,5 +82,6 @@ class Trainer(Engine):
         """The validation loss over some batches or over all rows, and each source's if there are several."""
         each, total = -(-batches * self.source.batch // len(self.validation)), sum(map(len, self.validation))
         losses = {rows.name: self.mean_loss(rows, each) for rows in self.validation}
-        mean = sum(losses[rows.name] * (len(rows) / total) for rows in self.validation)
+        # Not `sum`, which rounds differently from Python 3.12 on.
+        mean = math.fsum(losses[rows.name] * (len(rows) / total) for rows in self.validation)
         return mean, losses if len(losses) > 1 else {}

@@ -20,8 +20,8 @@ EXACT = {
     "cpp.enable_unsafe_math_opt_flag": False,
     "pattern_matcher": False,
 }
-# A function is compiled for each of its first few shapes, and then once for all others.
-STATIC_SHAPES = 16
+# A function is compiled for each of its first few shapes, and then once for all others. A block has 12 products.
+STATIC_SHAPES, STATIC_PRODUCTS = 4, 16
 
 
 def unfused(function: Function) -> Function:
@@ -47,7 +47,7 @@ def fused(function: Function) -> Function:
         if tensors[0].is_cuda:
             from samestep.ops.portable import gpu_product  # noqa: F401  (defines its operator; needs Triton)
         shape = tuple(tensor.shape for tensor in tensors)
-        if len(shapes) < STATIC_SHAPES:
+        if len(shapes) < (STATIC_PRODUCTS if function is product else STATIC_SHAPES):
             shapes.add(shape)
         # Detached, or parameters and activations of one shape would each get a graph.
         plain = [arg.detach() if isinstance(arg, Tensor) else arg for arg in args]
