@@ -3,7 +3,7 @@
     python benchmarks/limits.py [memory] [all-memory] [growth]
 
 A rank's peak is the largest resident size of any process. The host's is the largest sum of their proportional
-sizes, in which shared pages count once, sampled every 20 ms. Neither ratio needs an idle machine.
+sizes, in which shared pages count once, sampled every 50 ms. It comes out too low while other programs use torch.
 """
 
 import contextlib
@@ -35,6 +35,7 @@ MORE_CASES = [
     f"{LONG} --ranks 1 --bf16",
     f"{LONG} --ranks 1 --no-bf16 --recompute",
     "--dim 256 --layers 2 --seq 128 --batch 8 --vocab-size 50000 --no-bf16 --ranks 1",
+    "--rule eqprop --dim 128 --seq 64 --batch 16 --micro-batch 16 --t1 10 --steps 1 --ranks 1",
 ]
 
 
@@ -43,7 +44,7 @@ def peaks(argv: list[str]) -> tuple[int, int]:
     while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
         with contextlib.suppress(psutil.Error):
             host = max(host, sum(each.memory_full_info().pss for each in (process, *process.children())))
-        time.sleep(0.02)
+        time.sleep(0.05)
     assert ended[1] == 0, f"{argv} failed"
     return ended[2].ru_maxrss * 1024, host
 

@@ -69,7 +69,8 @@ class BuiltinSpec(ModelSpec):
             2 * block + config.layers * config.dim if settings["recompute"] else (config.layers + 1) * block
         )
         logits = min(tokens * config.vocab_size, CHUNK_ELEMENTS if device == "cpu" else 1 << 30)
-        return tokens * kept + (logits + config.vocab_size * config.dim) // tp
+        # The head's gradient exists twice while a chunk's, or the embedding's, is added to it.
+        return tokens * kept + (logits + 2 * config.vocab_size * config.dim) // tp
 
     def flops_per_token(self) -> int | None:
         """Of the matrix products in a forward and a backward pass, with attention counted in full."""

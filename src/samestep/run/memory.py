@@ -15,7 +15,7 @@ from samestep.mesh.tree import buffers_for, maximal_subtrees, split_evenly
 from samestep.run.loop import SAVE_SECONDS
 from samestep.run.spec import RunSpec
 
-KERNELS = 70e6  # what a rank adds to the imported program: the libraries' code and work space
+KERNELS = 50e6  # what a rank adds to the imported program: the libraries' code and work space
 CUDA_ON_DEVICE, CUDA_ON_HOST = 1e9, 2e9  # the context, with cuBLAS and NCCL
 SLACK = 1.05  # the allocator's
 TOLERANCE = (
