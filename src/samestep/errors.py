@@ -1,6 +1,5 @@
 """Errors whose message is all that a user needs: the command shows them without a traceback."""
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -34,7 +33,7 @@ def require(config: object, names: Iterable[str], holds: Callable[[Any], bool], 
     """Refuse any of these fields of `config` that is set and is not as wanted."""
     for name in names:
         value = getattr(config, name)
-        if isinstance(value, float) and not math.isfinite(value):
-            raise UsageError(f"{flag(name)} must be a finite number, not {value}")
+        if isinstance(value, float) and not abs(value) <= 1e30:  # fp32 must hold it, with room to compute
+            raise UsageError(f"{flag(name)} must be a finite number, at most 1e30 in size, not {value}")
         if value is not None and not holds(value):
             raise UsageError(f"{flag(name)} must be {wanted}, not {value}")

@@ -37,6 +37,7 @@ class OptimConfig:
 
     def __post_init__(self) -> None:
         require(self, ("max_lr", "min_lr", "warmup", "wd", "clip"), lambda value: value >= 0, "at least 0")
+        require(self, ("clip",), lambda value: value == 0 or value >= 1e-20, "0, or at least 1e-20")
         require(self, ("adam_eps",), lambda value: value >= 1e-30, "at least 1e-30")
         require(self, ("decay_fraction",), lambda value: 0 < value <= 1, "above 0 and at most 1")
         require(self, ("momentum",), lambda value: 0 <= value < 1, "at least 0 and below 1")
