@@ -86,6 +86,12 @@ def test_every_shape_of_record_is_the_same_conversation(record):
     assert conversation_of(record).messages == [QUESTION, ANSWER]
 
 
+def test_a_template_cannot_read_the_clock(source):
+    text = "{{ strftime_now('%d %b %Y') }}{% for m in messages %} {{ m.content }}{% endfor %}"
+    template = ChatTemplate({**hf_files.read(source), hf_files.TEMPLATE: text.encode()})
+    assert template.render([ANSWER]) == "26 Jul 2024 3"
+
+
 def test_replies_within_a_prompt_do_not_count(source):
     record = {"prompt": AWKWARD[:-1], "completion": [ANSWER]}
     ids, targets = ChatTemplate(hf_files.read(source)).encode(conversation_of(record))

@@ -141,7 +141,7 @@ def test_a_models_own_code_never_runs(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("family", ["Llama", "Gemma3Text"])
+@pytest.mark.parametrize("family", ["Llama", "Olmo2"])
 def test_a_tuned_model_answers_in_style_and_stops(family, tmp_path):
     chats = [chat for chat in conversations() if len(chat) > 2]
     (tmp_path / "chats.json").write_text(json.dumps([{"messages": chat} for chat in chats]))

@@ -44,6 +44,12 @@ def import_transformers(needed_by: str) -> Any:
         ) from None
 
 
+def _without_clock(template: str) -> str:
+    return re.sub(
+        r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(TODAY.strftime(call[2])), template
+    )
+
+
 @dataclass(frozen=True)
 class Conversation:
     messages: Sequence[Message]
@@ -70,6 +76,10 @@ class ChatTemplate:
             raise UsageError(f"transformers cannot load the model's tokenizer: {error}") from error
         if not self.tokenizer.chat_template:
             raise UsageError(f"the model has no chat template, so name one: {HOW_TO_NAME}")
+        # A tokenizer may have several by name, such as one for tools.
+        given = self.tokenizer.chat_template
+        texts = given if isinstance(given, dict) else {"default": given}
+        self.tokenizer.chat_template = {name: _without_clock(text) for name, text in texts.items()}
         self._has_marks = bool(re.search(r"\{%-?\s*generation\s*-?%\}", str(self.tokenizer.chat_template)))
         added = self.tokenizer.added_tokens_decoder.items()
         specials = {token.content: index for index, token in added if token.special}
@@ -90,9 +100,7 @@ class ChatTemplate:
 
     def _apply(self, messages: Sequence[Message], tools: Any, **options: Any) -> Any:
         try:
-            return self.tokenizer.apply_chat_template(
-                list(messages), tools, strftime_now=TODAY.strftime, **options
-            )
+            return self.tokenizer.apply_chat_template(list(messages), tools, **options)
         except Exception as error:  # whatever the template raises
             raise UsageError(f"the chat template fails: {error}") from error
 
@@ -128,7 +136,6 @@ class ChatTemplate:
             tools=tools,
             chat_template=self.tokenizer.get_chat_template(None, tools),
             return_assistant_tokens_mask=True,
-            strftime_now=TODAY.strftime,
             **self.tokenizer.special_tokens_map,
         )
         closing = re.compile(rf"\s*{re.escape(self.end_of_turn)}")
