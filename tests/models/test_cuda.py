@@ -1,0 +1,34 @@
+"""A user's module, adapters and conversations on a GPU. These skip where there is none."""
+
+from pathlib import Path
+
+import pytest
+from test_cuda import gpus, side_by_side, train  # noqa: F401
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+STEP = "--seq 64 --batch 4 --micro-batch 2 --steps 4 --ranks 1"
+
+
+def test_a_users_module_and_its_adapter(gpus, corpus, tmp_path):  # noqa: F811
+    flags = (corpus, STEP, f"--val-tokens 200 --model {EXAMPLES}/sliding_attention.py:Net")
+    plain, recomputed = side_by_side((tmp_path / "a", *flags), (tmp_path / "b", *flags, "--recompute"))
+    assert plain.bits == recomputed.bits
+    flags = (*flags, "--lora 2 --init", plain.folder)
+    plain, recomputed = side_by_side((tmp_path / "c", *flags), (tmp_path / "d", *flags, "--recompute"))
+    assert plain.bits == recomputed.bits
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_an_adapter_on_the_tuned_kernels(gpus, run, corpus, tmp_path, ragged):  # noqa: F811
+    if ragged:
+        pytest.importorskip("transformers")
+    data = f"{EXAMPLES}/pirate.jsonl --chat-template plain" if ragged else f"{corpus} --val-tokens 200"
+    flags = (data, STEP, "--lora 2 --lr 0.03 --no-compile --init", run.folder)
+    eager, graphed, on_cpu = side_by_side(
+        (tmp_path / "a", *flags, "--no-graphs --recompute"),
+        (tmp_path / "b", *flags),
+        (tmp_path / "c", *flags, "--device cpu --no-bf16"),
+    )
+    assert eager.bits == graphed.bits
+    for name in ("loss", "grad_norm"):
+        assert eager.rows[-1][name] == pytest.approx(on_cpu.rows[-1][name], rel=0.05)
