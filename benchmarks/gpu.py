@@ -143,11 +143,6 @@ def race(corpus: Path, names: list[str], flags: str) -> None:
     pairs = {
         name: [Contender("ours", corpus, name, flags), Contender("baseline", corpus, name)] for name in names
     }
-    if "gpt2" in names:
-        pairs["gpt2, both at micro-batch 32"] = [
-            Contender("ours", corpus, "gpt2", f"{flags} --micro-batch 32"),
-            pairs["gpt2"][1],
-        ]
     everyone = {contender for pair in pairs.values() for contender in pair}
     for contender in everyone:
         contender.figures()

@@ -4,10 +4,11 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
-from helpers import PATIENCE, TINY, Run, words
+from helpers import PATIENCE, TINY, Result, Run, words
 
 VARIABLES = {key: value for key, value in os.environ.items() if key != "CUDA_VISIBLE_DEVICES"}
 if os.environ["TEST_CUDA_DEVICES"] != "all":
@@ -22,11 +23,11 @@ def gpus():
     return found
 
 
-def train(out, *args):
-    argv = words([[sys.executable], "-m samestep train", *args, "--out", out])
+def train(out, *args, launcher=()):
+    argv = words([[*launcher, sys.executable], "-m samestep train", *args, "--out", out])
     done = subprocess.run(argv, env=VARIABLES, capture_output=True, text=True, timeout=PATIENCE)
     assert done.returncode == 0, done.stderr
-    return Run(out)
+    return Run(out, Result(0, done.stdout, done.stderr))
 
 
 def side_by_side(*jobs):
@@ -63,3 +64,59 @@ def test_a_gpu_agrees_with_the_cpus_reference_to_rounding(tmp_path, corpus, gpus
     )
     for name in ("loss", "grad_norm"):
         assert [row[name] for row in gpu.rows] == pytest.approx([row[name] for row in cpu.rows], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "layouts"),
+    [
+        ("--optimizer muon --slices 2", ["--zero 1", "--zero 3 --recompute", "--tp 2"]),
+        (
+            "--dim 1024 --heads 8 --layers 10 --ffn 2048",
+            ["--zero 1"],
+        ),  # several buckets, sent during backward
+    ],
+)
+def test_one_hash_over_nccl(tmp_path, corpus, gpus, flags, layouts):
+    """NCCL lets two ranks share a GPU if it takes them to be on different hosts."""
+    recipe = (corpus, TINY, "--device cuda --no-compile --dropout 0.1 --batch 10 --steps 4", flags)
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--no-python",
+        "sh",
+        "-c",
+    ]
+    launcher += [
+        'NCCL_HOSTID=host$RANK NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 NCCL_DEBUG=VERSION exec "$@"',
+        "sh",
+    ]
+    with ThreadPoolExecutor() as pool:
+        spread = [
+            pool.submit(train, tmp_path / str(index), *recipe, layout, launcher=launcher)
+            for index, layout in enumerate(layouts)
+        ]
+        alone = train(tmp_path / "alone", *recipe, "--ranks 1")
+    for run in spread:
+        assert "NCCL version" in run.result().result.out and "share a GPU" not in run.result().result.err
+        assert run.result().bits == alone.bits
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--model examples/sliding_attention.py:Net", "--init {base} --lora 4", "--init {base} --lora 4 {chat}"],
+)
+def test_other_models_give_one_hash(tmp_path, corpus, gpus, flags):
+    root = Path(__file__).parents[1]
+    if "{base}" in flags:
+        train(tmp_path / "base", corpus, TINY, "--device cpu --ranks 1 --steps 1 --seq 256 --val-tokens 600")
+    flags = flags.format(base=tmp_path / "base", chat="--chat-template chatml").replace(
+        "examples", f"{root}/examples"
+    )
+    data = root / "examples" / "pirate.jsonl" if "chat" in flags else corpus
+    recipe = (data, "--device cuda --batch 5 --micro-batch 2 --steps 4", flags)
+    alone, spread = side_by_side(
+        (tmp_path / "alone", *recipe, "--ranks 1"), (tmp_path / "spread", *recipe, "--ranks 2 --zero 3")
+    )
+    assert alone.bits == spread.bits

@@ -12,9 +12,9 @@ from samestep.ops.cuda import flash, qk_norm
 WIDEST_HEAD = 256
 # OWN, STEP, warps and pipeline stages, for 16-bit heads up to a width. They are fixed, since they decide the bits.
 TILES = {
-    flash.forward: {64: (128, 64, 8, 3), 128: (128, 64, 8, 2)},
-    flash.query_backward: {64: (128, 64, 8, 3), 128: (64, 32, 4, 2)},
-    flash.key_backward: {64: (64, 64, 4, 3), 128: (64, 32, 4, 2)},
+    flash.forward: {64: (64, 64, 4, 3), 128: (64, 64, 4, 3)},
+    flash.query_backward: {64: (64, 32, 4, 3), 128: (64, 32, 4, 3)},
+    flash.key_backward: {64: (64, 32, 4, 4), 128: (64, 64, 4, 2)},
 }
 SMALL_TILE = (32, 16, 4, 1)  # for fp32 and for wider heads
 
@@ -40,8 +40,6 @@ def _launch(
     padded, tokens = max(16, triton.next_power_of_2(width)), len(tensors[0])
     tiles = TILES[kernel].get(max(64, padded), SMALL_TILE) if tensors[0].element_size() == 2 else SMALL_TILE
     own, step, warps, stages = tiles
-    if length <= 64 < own:
-        own, step, warps = 64, min(step, 64), 4
     columns = (queries * width, (queries + keys) * width, (queries + 2 * keys) * width)
     even, scale = length % own == 0 and width == padded, width**-0.5
     shape = Shape(queries, keys, width, padded, *columns, even, scale, scale * math.log2(math.e))
