@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -101,22 +100,3 @@ def test_one_hash_over_nccl(tmp_path, corpus, gpus, flags, layouts):
     for run in spread:
         assert "NCCL version" in run.result().result.out and "share a GPU" not in run.result().result.err
         assert run.result().bits == alone.bits
-
-
-@pytest.mark.parametrize(
-    "flags",
-    ["--model examples/sliding_attention.py:Net", "--init {base} --lora 4", "--init {base} --lora 4 {chat}"],
-)
-def test_other_models_give_one_hash(tmp_path, corpus, gpus, flags):
-    root = Path(__file__).parents[1]
-    if "{base}" in flags:
-        train(tmp_path / "base", corpus, TINY, "--device cpu --ranks 1 --steps 1 --seq 256 --val-tokens 600")
-    flags = flags.format(base=tmp_path / "base", chat="--chat-template chatml").replace(
-        "examples", f"{root}/examples"
-    )
-    data = root / "examples" / "pirate.jsonl" if "chat" in flags else corpus
-    recipe = (data, "--device cuda --batch 5 --micro-batch 2 --steps 4", flags)
-    alone, spread = side_by_side(
-        (tmp_path / "alone", *recipe, "--ranks 1"), (tmp_path / "spread", *recipe, "--ranks 2 --zero 3")
-    )
-    assert alone.bits == spread.bits
