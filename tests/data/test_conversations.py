@@ -121,6 +121,7 @@ def test_the_plan_counts_what_is_cut_and_shows_the_targets(source):
     plan = command("train", PIRATE, "--dry-run --seq 40 --val-tokens 0 --init", source).out
     assert 0 < (cut := sum(len(row) > 41 for row in rows)) < len(rows) and f"{cut} cut at --seq 40" in plan
     plan = command("train", PIRATE, "--dry-run --init", source).out
+    assert "11 steps" in plan  # three epochs of 27, eight at a time
     assert re.findall("⟦(.*)⟧", plan) == [conversations()[0][1]["content"] + "<|im_end|>"]
     assert "no conversation to train on" in command("train", PIRATE, "--dry-run --seq 4 --init", source).err
 

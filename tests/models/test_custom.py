@@ -9,7 +9,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import command, train
-from models.support import EXAMPLES
 from safetensors.torch import load_file
 
 import samestep
@@ -24,7 +23,7 @@ from sizes import WIDTH
 class Net(nn.Module):
     def __init__(self, vocab_size, dropout=0.0, depth=2):
         super().__init__()
-        self.table, self.unused = nn.Embedding(vocab_size, WIDTH), nn.Linear(3, 3)
+        self.table, self.unused = nn.Embedding(vocab_size, WIDTH), nn.Sequential(nn.Linear(3, 3))
         self.frozen = nn.Parameter(torch.rand(WIDTH), requires_grad=False)
         self.register_buffer("places", torch.randn(64, WIDTH))
         self.blocks = nn.ModuleList(
@@ -110,11 +109,8 @@ def test_it_is_measured_and_sampled(own_run, net):
     assert result.status == 0 and result.out.startswith("abc") and len(result.out) > 10
 
 
-def test_the_example_verifies(corpus):
-    example = f"{EXAMPLES}/sliding_attention.py:Net"
-    result = command(
-        "verify", corpus, STEP, "--json --model", example, "--model-args dim=16 layers=2 window=4"
-    )
+def test_verify_covers_it(corpus, net):
+    result = command("verify", corpus, STEP, "--json --model", net, "--model-args dropout=0.1")
     assert result.status == 0, result.out + result.err
     report = json.loads(result.out)
     assert report["verdict"] == "passed" and any("--zero 3" in row["name"] for row in report["rows"])

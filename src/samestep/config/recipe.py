@@ -40,7 +40,7 @@ def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str
     """A phrase for each field that both have and that differs."""
     before = {"weights": [], "skip_steps": [], **before}  # as in runs from before there were such flags
     for section in OWN_SECTIONS.values():
-        before = {**section.IF_ABSENT, **before}
+        before = {**getattr(section, "IF_ABSENT", {}), **before}
     before, after = ({**dict.fromkeys(OPTIONAL), **each} for each in (before, after))
     return [
         f"the {name} has changed"

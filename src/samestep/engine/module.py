@@ -91,7 +91,8 @@ class ShardedModule:
         least: float = 0 if zero == 3 else BUCKET_ELEMENTS["cpu" if mesh.device.type == "cpu" else "cuda"]
         if zero < 2 and (mesh.dp.size == 1 or (mesh.dp.shares_memory and mesh.device.type == "cpu")):
             least = math.inf  # nothing is sent, so there is nothing to overlap
-        buckets = assign_buckets(module, tensors, least)
+        # The blocks are found now, since under ZeRO-3 their parameters are about to be empty.
+        blocks, buckets = blocks_of(module), assign_buckets(module, tensors, least)
 
         def lay_out(trainable: bool) -> Weights:
             own = [
@@ -116,7 +117,7 @@ class ShardedModule:
                 if id(parameter) not in new:
                     new[id(parameter)] = nn.Parameter(self.weights.working.new_empty(parameter.shape), False)
                 setattr(owner, name, new[id(parameter)])
-        self._gatherer = BlockGatherer(blocks_of(module), (self.weights, self.frozen)) if zero == 3 else None
+        self._gatherer = BlockGatherer(blocks, (self.weights, self.frozen)) if zero == 3 else None
 
     def fill(self, full: Callable[[Shard], Tensor]) -> None:
         """Collective: set all weights, frozen ones too, from whole tensors that are made one at a time."""

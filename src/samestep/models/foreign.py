@@ -39,9 +39,15 @@ class ForeignSpec(ModelSpec):
     def build(self, options: Options) -> tuple[nn.Module, FirstWeights]:
         model, first = super().build(options)
         if options.recompute:
-            for block in _blocks(model, "--recompute"):
+            for block in self._blocks(model, "--recompute"):
                 block.forward = functools.partial(self._recomputed, model, block.forward)
         return model, first
+
+    def _blocks(self, model: nn.Module, needed_by: str) -> list[Any]:
+        """By their names in the skeleton, since a sharded module's parameters no longer show their sizes."""
+        if not (blocks := blocks_of(self.skeleton)):
+            raise UsageError(f"{needed_by} works block by block; keep the model's layers in an nn.ModuleList")
+        return [model.get_submodule(name) for name, each in self.skeleton.named_modules() if each in blocks]
 
     def _recomputed(self, model: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         from torch.utils.checkpoint import checkpoint
@@ -59,7 +65,7 @@ class ForeignSpec(ModelSpec):
 
     def objective(self, model: nn.Module, settings: Settings) -> Objective:
         if settings.get("compile"):
-            for block in _blocks(model, "--compile"):
+            for block in self._blocks(model, "--compile"):
                 compile_method(block, "forward", Ops())
         return ForeignBackprop(self, model)
 
@@ -101,12 +107,6 @@ class ForeignSpec(ModelSpec):
         return tokens * (kept // 8 if settings.get("recompute") else kept) + super().activations(
             tokens, settings, device
         )
-
-
-def _blocks(model: nn.Module, needed_by: str) -> list[Any]:
-    if not (blocks := blocks_of(model)):
-        raise UsageError(f"{needed_by} works block by block; keep the model's layers in an nn.ModuleList")
-    return blocks
 
 
 def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

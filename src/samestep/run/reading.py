@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from samestep.config.flags import Settings, TrainConfig
+from samestep.config.length import LENGTHS
 from samestep.data import corpus as text
 from samestep.data.config import DataConfig
 from samestep.data.conversations import PADDED_TO, holds_conversations, learn_tokenizer, prepare_conversations
@@ -24,7 +25,7 @@ def is_chat(data: DataConfig, measuring: bool = False) -> bool:
 
 
 def with_chat_defaults(settings: Settings) -> Settings:
-    """Rows of unequal lengths change what is fastest: a compiled graph has one length, and padding is waste."""
+    """For conversations. Their lengths vary, so padding is waste, and a compiled graph would need it."""
     config = TrainConfig.of(settings)
     if not is_chat(config.data):
         return settings
@@ -33,7 +34,14 @@ def with_chat_defaults(settings: Settings) -> Settings:
             "conversations have unequal lengths, so give --epochs or --steps instead of --tokens"
         )
     alone = config.kernels.portable or hardware.device_type(config.kernels.device) == "cpu"
-    return {"chat": True, "compile": False} | ({"micro_batch": 1} if alone else {}) | settings
+    # A file of conversations is small, and a thousand steps would go through it hundreds of times.
+    length = {} if settings.keys() & set(LENGTHS) else {"epochs": 3.0}
+    return (
+        {"chat": True, "compile": False, "batch": 8}
+        | length
+        | ({"micro_batch": 1} if alone else {})
+        | settings
+    )
 
 
 def read_corpus(

@@ -10,7 +10,7 @@ import torch
 from samestep.checkpoint.manifest import CHECKPOINTS, Damaged, Manifest, complete, read_manifest
 from samestep.config.file import read_config
 from samestep.config.flags import Settings, TrainConfig
-from samestep.config.recipe import recipe_of
+from samestep.config.recipe import OPTIONAL, recipe_of
 from samestep.errors import UsageError
 from samestep.models.saved import read_tensor
 from samestep.report.metrics import read_metrics, read_summary
@@ -101,6 +101,7 @@ class _Run:
 
 
 def _changes(first: dict[str, Any], second: dict[str, Any]) -> Changes:
+    first, second = ({**dict.fromkeys(OPTIONAL, "unset"), **each} for each in (first, second))
     pairs = {name: (value, second.get(name)) for name, value in first.items()}
     return {name: pair for name, pair in pairs.items() if None not in pair and pair[0] != pair[1]}
 

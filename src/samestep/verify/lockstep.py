@@ -114,6 +114,7 @@ class Followed(Observed):
         }
         self._plain = PlainUpdate(self.config.update, self._parameters, spec.model.is_embedding)
         self._mean: dict[str, Tensor] = {}  # our gradient, before clipping
+        self._used: set[str] = set()  # the parameters that the reference's backward pass reached
 
     def gradient(self, step: int, flags: Sequence[float] = ()) -> Reduced:
         for name, values in _whole(self.state(self._parts)["weights"]).items():
@@ -167,7 +168,7 @@ class Followed(Observed):
         bf16, limits = bool(self.config.kernels.bf16), self._tolerances
         our_loss, ours = row["loss"], self._mean
         loss, theirs = self._loop.gradient(step, torch.bfloat16 if bf16 else torch.float32)
-        self.agreement.loss = loss
+        self.agreement.loss, self._used = loss, set(theirs)
         if bf16 and not all(self.mesh.world.gather_json(_close(our_loss, ours, loss, theirs, limits))):
             # bf16's rounding has rare large outliers. If that may be the cause, both sides repeat the step in fp32.
             exact_loss, exact = self._loop.gradient(step, torch.float32)
@@ -196,7 +197,7 @@ class Followed(Observed):
     def _compare_update(self, step: int, row: dict[str, float]) -> None:
         before = {name: weight.clone() for name, weight in self._parameters.items()}
         for name, weight in self._parameters.items():
-            weight.grad = self._mean[name]
+            weight.grad = self._mean[name] if name in self._used else None
         config = self.config.at(step)
         lr = scheduled_rate(config.update, step, config.step.steps)
         error = abs(ratio_of(row["grad_norm"], self._plain.step(lr)) - 1)
@@ -211,6 +212,8 @@ class Followed(Observed):
         for kind, shards in state.items():
             for name, ours in _whole(shards).items():
                 theirs = self._plain.state(kind, name)
+                if theirs is None and name not in self._used and not ours.any():
+                    continue
                 error = math.inf if theirs is None else _relative(norm([ours - theirs]), norm([theirs]))
                 self._judge("optimizer state", error, "optimizer", f"clipping or {kind} is wrong", name)
         why = "the gradient and the learning rate agree, so clipping or the optimizer is wrong"
@@ -218,7 +221,7 @@ class Followed(Observed):
             theirs, kind = self._parameters[name], "update"
             # Both results were rounded to fp32, which is not small beside a small step.
             gap, moved, rounding = ours - theirs, theirs - before[name], 2 * ULP * norm([theirs])
-            if name in self._plain.by_muon:
+            if name in self._plain.by_muon and name in self._used:
                 # Orthogonalising blows rounding up in the directions that the momentum lacks, so weigh by it.
                 momentum = self._plain.state("momentum", name)
                 assert momentum is not None

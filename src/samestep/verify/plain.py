@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from samestep.engine import noise
 from samestep.engine.objective import MicroBatch
 from samestep.mesh.mesh import Mesh
-from samestep.models.foreign import ForeignSpec, replace_parameters
+from samestep.models.foreign import replace_parameters
 from samestep.models.spec import ModelSpec
 from samestep.ops.reference import Ops
 from samestep.run import assemble
@@ -50,6 +50,8 @@ class _PlainObjective(nn.Module):
     def __init__(self, spec: RunSpec, device: torch.device) -> None:
         super().__init__()
         self.logits, self.rule = _Logits(spec.model, _network(spec, device)), None
+        # A module may leave parameters unused. DDP must look for them, and warns if it finds none.
+        self.unused = nn.Parameter(torch.zeros(1, device=device))
         if not spec.model.backpropagates:
             # These rules call backward themselves, which DDP must not see: they get a twin with the same storage.
             twin = _network(spec, device)
@@ -82,7 +84,7 @@ class PlainLoop:
             self._module = DistributedDataParallel(
                 objective,
                 process_group=mesh.world.group,
-                find_unused_parameters=isinstance(spec.model, ForeignSpec),
+                find_unused_parameters=True,
             )
         self._source = spec.dataset()
 

@@ -43,7 +43,7 @@ class _Lamb(torch.optim.Optimizer):
         if correction != "moments":
             first = second = 1.0
         for group in self.param_groups:
-            for weight in group["params"]:
+            for weight in (each for each in group["params"] if each.grad is not None):
                 state = self.state[weight]
                 mean = state["exp_avg"] = beta1 * state.get("exp_avg", 0) + (1 - beta1) * weight.grad
                 square = state["exp_avg_sq"] = (
@@ -88,7 +88,7 @@ class PlainUpdate:
     @torch.no_grad()
     def step(self, lr: float) -> float:
         """Clip the gradients and update the weights. Returns the norm before clipping."""
-        weights = list(self.parameters.values())
+        weights = [weight for weight in self.parameters.values() if weight.grad is not None]
         total = norm(weight.grad for weight in weights if weight.grad is not None)
         if self.config.clip and total > self.config.clip:
             # torch adds 1e-6 to the norm, which would show under a small --clip.
