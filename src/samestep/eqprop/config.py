@@ -145,6 +145,9 @@ class EqpropConfig:
             if not number or value < 0 or (positive and value == 0):
                 bound = "above 0" if positive else "of 0 or more"
                 raise UsageError(f"{flag(field.name)} must be {kind} {bound}, not {value!r}.")
+            most = 1024 if field.name in ("holo", "memory") else 10**9  # those two are copies of the state
+            if value > most:
+                raise UsageError(f"{flag(field.name)} must be at most {most:,}, not {value!r}.")
         if self.holo == 1:
             raise UsageError("--holo must be 0 (plain, one-sided) or at least 2 (that many nudged copies).")
         if self.eps * (1 + self.leak) >= 2:
