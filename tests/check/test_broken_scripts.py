@@ -48,6 +48,18 @@ CASES = [
         tensor="2.bias",
     ),
     case(
+        "no all-reduce, in a script that only seems to average its weights",
+        "manual",
+        {
+            "range(10)": "range(99)",
+            "step * 24, step * 24 + 24": "24",
+            REDUCE: "        g = p.grad + 0\n        dist.all_reduce(g)\n",
+        },
+        "gradients-not-reduced",
+        1,
+        PARTS,
+    ),
+    case(
         "no_sync on the wrong micro-batch",
         "no_sync",
         {"micro == accumulate - 1": "micro == 0"},

@@ -64,7 +64,7 @@ CASES = [
     ),
     case("dropout", "language"),
     case("bf16 autocast", "language", args="--bf16"),
-    case("Accelerate", "accelerated", args="8", reference="16"),
+    case("Accelerate", "accelerated", args="8"),
     case("two optimizers", "gan"),
     case("NCCL, CUDA, spawn and compile", "tutorial"),
     case("spawn with a fixed world size", "tutorial", {"torch.cuda.device_count()": "2"}),

@@ -30,6 +30,13 @@ def test_a_crash_is_blamed_on_the_rank_that_raised(script):
     assert "inside/" not in report.output
 
 
+@pytest.mark.parametrize(
+    "code", ["torch.cuda.is_available() or 1\n{}['key']", "torch.ones(1).cuda()\nopen('missing.txt')"]
+)
+def test_the_scripts_own_error_is_not_put_down_to_the_missing_gpu(script, code):
+    assert codes(check_script(script("plain", {"x, y = ": f"{code}\nx, y = "}))) == ["crash"]
+
+
 def test_a_killed_rank_is_named(script):
     report = check_script(script("plain", at_third_step("import os; os.kill(os.getpid(), 9)")))
     assert codes(report) == ["crash"]

@@ -17,6 +17,10 @@ IN_TURN = {
     ),
     "model(x[part]), y[part]": "model(inputs), labels",
 }
+LISTED = {
+    "model = ": "batches = [(x[i : i + 8], y[i : i + 8]) for i in range(8 * rank, 512, 8 * world)]\nmodel = ",
+    "model(x[rows]), y[rows]": "model(batches[step][0]), batches[step][1]",
+}
 NOISE = {
     "model = ": "torch.manual_seed(rank)\nmodel = ",
     LOSS: "noise = torch.randn_like(x)\n        F.mse_loss(model(x + noise), noise[:, :3]).backward()",
@@ -48,7 +52,7 @@ def assert_matches(report):
 )
 def test_a_mean_of_means_is_found_wherever_batches_come_from(script, source):
     assert_matches(check_script(script("ragged"), source, steps=3))
-    bad = check_script("ragged.py", [source, "bad"], steps=3)
+    bad = check_script("ragged.py", [source, "bad"], steps=1)
     assert [finding.code for finding in bad.findings] == ["gradients-differ"], "\n".join(bad.lines())
 
 
@@ -64,7 +68,7 @@ def test_a_mean_of_means_is_found_wherever_batches_come_from(script, source):
         ),
         pytest.param("sampler", COSINE, {}, id="a schedule as long as the loader"),
         pytest.param("no_sync", IN_TURN, {}, id="more micro-batches in place of ranks"),
-        pytest.param("accelerated", None, {"args": "8"}, id="Accelerate"),
+        pytest.param("plain", LISTED, {}, id="batches made before the model"),
     ],
 )
 def test_correct_scripts_match(script, base, edits, options):

@@ -48,3 +48,14 @@ def test_unequal_parts_in_a_loop_that_may_stop_early_get_a_note(script):
     report = check_script(script("sampler", UNEVEN | NO_SAMPLER | stop), steps=1)
     assert report.verdict == "passed"
     assert "30 on rank 1 and 25 on rank 0" in report.notes[0]
+
+
+def test_repeated_augmentation_is_no_overlap(script):
+    edits = {
+        SAMPLER: f"sampler = torch.arange(511).repeat_interleave(2)[rank::{WORLD}].tolist()",
+        "    sampler.set_epoch(epoch)\n": "",
+        "model = ": "torch.manual_seed(rank)\nmodel = ",
+        "(x), y).backward": "(x + torch.randn_like(x)), y).backward",
+    }
+    report = check_script(script("sampler", edits), steps=1)
+    assert (report.verdict, report.not_checked) == ("passed", []), "\n".join(report.lines())

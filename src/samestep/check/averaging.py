@@ -29,7 +29,9 @@ def is_awaited(run: Run) -> bool:
     """Do the ranks step alone, in a script that may average their weights later than we looked?"""
     if "may average" not in run.flags or not all(end.done for end in run.endings) or not _step_alone(run):
         return False
-    return None in averagings(run).values()
+    # Where only some tensors differ, the others' gradients are reduced, and these were forgotten.
+    found = averagings(run)
+    return None in found.values() and found.keys() >= run.at(0)[0].grads.keys()
 
 
 def check(run: Run, report: Report) -> bool:

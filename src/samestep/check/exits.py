@@ -7,13 +7,12 @@ from samestep.check import stacks
 from samestep.check.record import Run
 from samestep.check.result import Finding, Report
 
-_GPU = re.compile(r"cuda|nccl|accelerator|device_ids|nvidia|triton|flash.attn|\bgpus?\b", re.IGNORECASE)
-_NO_CPU_KERNEL = re.compile(
-    r"NotImplementedError.*(cpu|sharding)|not implemented for '|\bgloo\b(?!/)", re.IGNORECASE
+_GPU = re.compile(
+    r"(?i)cuda|nccl|accelerator device|torch\.accelerator|device_ids|nvidia|triton|flash.attn|\bgpus?\b"
 )
-_WORLD_SIZE = re.compile(
-    r"^(Assertion|Value|Runtime)Error.*(world.?size|num.processes)", re.IGNORECASE | re.DOTALL
-)
+_NO_CPU_KERNEL = re.compile(r"(?i)NotImplementedError.*(cpu|sharding)|not implemented for '")
+_ON_ANY_DEVICE = ("FileNotFoundError", "NameError")
+_WORLD_SIZE = re.compile(r"(?is)^(Assertion|Value|Runtime)Error.*(world.?size|num.processes)")
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Read error|Timed out waiting|Broken pipe")
 _MISMATCH = re.compile(r"data size doesn't match|op\.preamble\.length|Detected mismatch between collectives")
 _SAME_ORDER = (
@@ -48,18 +47,22 @@ def may_want_gpus(run: Run) -> bool:
 
 def same_error(a: Run, b: Run) -> bool:
     """Did both end in one error, which has nothing to do with GPUs?"""
-    return _error(a) == _error(b) != "" and not _GPU.search(_error(a))
+    guard = _error(a).startswith("AssertionError") and "joined" not in a.flags  # on the number of GPUs
+    return _error(a) == _error(b) != "" and not _GPU.search(_error(a)) and not guard
 
 
 def _our_limit(run: Run, reason: str) -> str | None:
     """`reason`, explained, if the crash may come from how we ran the script."""
-    facts = run.traces[crashed(run)[0]].facts
-    on_cpu = "gpu" not in run.flags and not _LOST_PEER.search(facts.error or "")
-    if facts.error_is_ours:
+    error = _error(run)
+    if run.traces[crashed(run)[0]].facts.error_is_ours:
         return f"the script could not be observed: {reason}"
-    if not run.steps and _WORLD_SIZE.search(_error(run)):
+    if not run.steps and _WORLD_SIZE.search(error):
         return f"the script may need another number of ranks (see --ranks): {reason}"
-    if "fake cuda" in run.flags or (on_cpu and _NO_CPU_KERNEL.search(facts.error or "")):
+    if (
+        ("fake cuda" in run.flags and not error.startswith(_ON_ANY_DEVICE))
+        or ("gpu" not in run.flags and _NO_CPU_KERNEL.search(error))
+        or ("gloo for nccl" in run.flags and "gloo" in error.lower())
+    ):
         return f"the script asks for a GPU, and on the CPU {reason}"
     return None
 

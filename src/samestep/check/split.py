@@ -23,7 +23,7 @@ def check(run: Run, single: Run | None, report: Report, in_step: bool) -> None:
     epochs = _first_epochs(run)
     finding = (
         _same_batches(run, seen)
-        or _overlapping_epochs(epochs)
+        or (None if _repeats_on_purpose(single) else _overlapping_epochs(epochs))
         or _fewer_than(single, seen, constant)
         or _workers_repeat(run, constant)
         or _missed(run, single, epochs)
@@ -88,6 +88,12 @@ def _same_batches(run: Run, seen: list[list[list[int]]]) -> Finding | None:
 def _equal_local_gradients(run: Run, a: int, b: int) -> bool:
     sums = [[sketches.local_sum([run.at(i)[rank]]) for rank in (a, b)] for i in range(run.steps)]
     return all(sketches.size(x) and not sketches.size(sketches.minus(x, y)) for x, y in sums)
+
+
+def _repeats_on_purpose(single: Run | None) -> bool:
+    """Repeated augmentation gives one sample to several ranks, and several times to a single process."""
+    epochs = single.traces[0].facts.epochs[:1] if single else []
+    return any(len(np.unique(epoch.indices)) < 0.95 * len(epoch.indices) - epoch.padding for epoch in epochs)
 
 
 def _overlapping_epochs(epochs: list[Epoch]) -> Finding | None:

@@ -19,6 +19,8 @@ _LAUNCHERS = ("auto", "ddp_spawn", "ddp_fork", "ddp_notebook")
 def install(job: Job, flags: set[str]) -> None:
     for module, connector in _LIGHTNING.items():
         after_import(module, functools.partial(_lightning, job, flags, connector))
+    for module in ("lightning.fabric.fabric", "lightning_fabric.fabric"):
+        after_import(module, _launch_fabric)
     if "gpu" not in flags:
         after_import("transformers.training_args", _trainer_on_cpu)
 
@@ -40,6 +42,15 @@ def _lightning(job: Job, flags: set[str], connector: str, module: ModuleType) ->
             if given.get("precision") in (16, "16", "16-mixed"):
                 given["precision"] = "bf16-mixed"
         init(self, **given)
+
+
+def _launch_fabric(module: ModuleType) -> None:
+    """A script for `fabric run` leaves it to that command to launch."""
+
+    @around("_validate_launched", module.Fabric)
+    def _(validate: Call, fabric: Any) -> None:
+        if not fabric._launched:
+            fabric.launch()
 
 
 def _trainer_on_cpu(module: ModuleType) -> None:

@@ -79,7 +79,7 @@ class Loaders:
                 if reading := self.readings.get(iterator):
                     reading.finished = True
                 raise
-            self.latest, self.generators = self.readings.get(iterator), generators.python_state()
+            self.latest, self.generators = self.readings.get(iterator), self._generators()
             return batch
 
         @around("__init__", data.DistributedSampler)
@@ -96,8 +96,12 @@ class Loaders:
         self.latest = self.generators = None
 
     def drew_since_batch(self) -> bool:
-        """Has NumPy or `random` drawn since the latest batch, as mixup does?"""
-        return self.generators not in (None, generators.python_state())
+        """Have random numbers been drawn since the latest batch, as mixup does?"""
+        return self.generators is not None and self.generators != self._generators()
+
+    def _generators(self) -> int:
+        # Torch's draws are compared one by one, except in a fed process, which should have none of its own.
+        return generators.python_state() ^ (generators.torch_state() if self.recorder.job.feed else 0)
 
     def trained(self, batch_sizes: set[int]) -> None:
         """A backward pass has ended, whose inputs had these numbers of rows."""

@@ -19,8 +19,14 @@ Loop = tuple[str, int]  # file and line
 _PURE = (ast.Name, ast.Attribute, ast.Constant, ast.Subscript, ast.BinOp, ast.operator, ast.Load)
 _EXITS = (ast.Break, ast.Continue, ast.Return, ast.Raise, ast.Yield)
 _WRAPPERS = {"enumerate", "tqdm", "len", "DataLoader"}
-_AVERAGERS = {"average_parameters", "PeriodicModelAverager", "HierarchicalModelAverager", "LocalSGD"}
-_WEIGHTS = re.compile(r"param|weights|state_dict|\bp\.data")
+_AVERAGERS = {
+    "average_parameters",
+    "PeriodicModelAverager",
+    "HierarchicalModelAverager",
+    "LocalSGD",
+    "parameters_to_vector",
+}
+_WEIGHTS = re.compile(r"param|weight|state_dict")
 
 
 @functools.cache
@@ -90,14 +96,17 @@ def may_average_weights(script: str) -> bool:
 
 
 def _averages(node: ast.AST) -> bool:
-    if not isinstance(node, ast.For | ast.If):
-        return isinstance(node, ast.Call) and _callee(node) in _AVERAGERS
-    calls = [each for each in ast.walk(node) if isinstance(each, ast.Call)]
-    sent = [ast.unparse(each) for each in calls if _callee(each).startswith(("all_reduce", "all_gather"))]
-    if isinstance(node, ast.If):  # an outer optimizer sends the weights' change as their gradient
-        return "%" in ast.unparse(node.test) and any(map(_WEIGHTS.search, sent))
-    head = ast.unparse(node.target) + ast.unparse(node.iter)
-    return any(_WEIGHTS.search(head + call) and "grad" not in call for call in sent)
+    if isinstance(node, ast.Call):
+        return _callee(node) in _AVERAGERS
+    if not isinstance(node, ast.For):
+        return False
+    calls = [_callee(each) for each in ast.walk(node) if isinstance(each, ast.Call)]
+    over_weights = _WEIGHTS.search(ast.unparse(node.target) + ast.unparse(node.iter))
+    if not over_weights or not any(name.startswith(("all_reduce", "all_gather")) for name in calls):
+        return False
+    # An outer optimizer, as in DiLoCo, sends the weights' change as their gradient.
+    text = ast.unparse(node)
+    return not re.search(r"(?<!requires_)(?<!no_)grad", text) or bool(re.search(r"\.grad = .* - ", text))
 
 
 def _users_code(more_files: Iterable[str]) -> Iterator[ast.AST]:

@@ -91,12 +91,8 @@ class Tensors(TorchFunctionMode):
         return own
 
     def _source(self, caller: FrameType) -> str | None:
-        """A name for the calling expression, unless it runs before training, in validation or in a loader."""
-        recorder = self.recorder
-        if (
-            not (self.updates.optimizers and torch.is_grad_enabled() and recorder.active)
-            or recorder.in_loader
-        ):
+        """A name for the calling expression, unless it runs in validation or in a loader."""
+        if not (torch.is_grad_enabled() and self.recorder.active) or self.recorder.in_loader:
             return None
         while caller.f_code.co_filename.endswith(_DISPATCH) and caller.f_back:
             caller = caller.f_back
@@ -107,7 +103,9 @@ class Tensors(TorchFunctionMode):
         if not _is_plain(own) or own.requires_grad or not own.dim():
             return own
         if self.tape.has_room(name):
-            if 0 < own.numel() <= _MOST_ELEMENTS and len(own) <= _MOST_ROWS:
+            # Before there is an optimizer, most tensors are weights or whole datasets, drawn or not.
+            kind, most = (kind, _MOST_ELEMENTS) if self.updates.optimizers else ("slice", _MOST_ELEMENTS >> 8)
+            if 0 < own.numel() <= most and len(own) <= _MOST_ROWS:
                 self.tape.record(name, kind, freeze(own), len(own), digest.tensor_hash(own))
             else:
                 self.tape.record(name, kind, None, 0)

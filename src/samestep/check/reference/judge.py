@@ -43,9 +43,9 @@ def judge(run: Run, single: Run, report: Report, start: Start) -> None:
         return report.skip(reason, "gradients", "weights")
 
     result = _compare(own)
-    # Samples that are wrong have been reported, and ranks that split a tensor share theirs.
-    may_feed = report.checks["samples"].status != "failed" and "tensor parallel" not in run.flags
-    if isinstance(result.end, Excuse) and may_feed:
+    if (
+        isinstance(result.end, Excuse) and "tensor parallel" not in run.flags
+    ):  # such ranks share their samples
         result = _with_the_ranks_samples(result, start)
     if isinstance(result.end, Excuse) and not result.matched["gradients"]:
         result.end = gradients.rough_factor(own) or result.end
@@ -79,7 +79,7 @@ def _compare(pair: Pair) -> _Comparison:
 
 
 def _with_the_ranks_samples(unfed: _Comparison, start: Start) -> _Comparison:
-    """Compare with a single process that is fed the ranks' samples. Returns `unfed` if that gets no further."""
+    """Compare with a single process that is fed the ranks' samples. Returns `unfed` if feeding fails."""
     own, feed = unfed.pair, feeding.plan(unfed.pair)
     if feed is None:
         return unfed
@@ -89,37 +89,42 @@ def _with_the_ranks_samples(unfed: _Comparison, start: Start) -> _Comparison:
         if not fed.steps or _other_model(own.run, fed):
             return unfed
         result = replace(_compare(Pair(own.run, fed)), note=note)
-        # A plain factor shows the same samples, even where they look different.
-        stuck = isinstance(result.end, Excuse) and result.matched == unfed.matched
-        return unfed if stuck and result.pair.other_samples(0) else result
+        ours, theirs = result.pair.samples(0)
+        behind = len(ours) != len(theirs) or result.matched["weights"] < unfed.matched["weights"]
+        return unfed if isinstance(result.end, Excuse) and behind else result
 
     result = attempt(1, _FED)
     if not isinstance(result.end, Finding):
         return result
     response = feeding.response(own, start(own.single.job, feed=feeding.control(feed, own.single), steps=1))
-    if response not in (1, feed.growth):
-        return replace(unfed, end=Excuse(_UNFAITHFUL))
-    if response > 1:
+    if response == feed.growth > 1:
         result = attempt(response, f"{_FED}; {_CONSTANT_DIVISOR}")
-    # A count of targets that feeding did not reach gives a factor too, but not one made of the rank count.
-    ratio = (
-        result.end.ratio if isinstance(result.end, Finding) and result.end.code == "gradient-factor" else None
-    )
-    by_loader = result.pair.single.traces[0].facts.fed_steps and response == 1
-    if (
-        ratio
-        and not by_loader
-        and not any(math.isclose(ratio, own.ranks**n, rel_tol=0.02) for n in (-2, -1, 1, 2))
-    ):
+    if response not in (1, feed.growth) or _may_be_a_stale_count(result):
         return replace(unfed, end=Excuse(_UNFAITHFUL))
     return result
+
+
+def _may_be_a_stale_count(result: _Comparison) -> bool:
+    """A count of targets that feeding did not reach gives a factor too, but not one made of the rank count."""
+    end, single = result.end, result.pair.single
+    if not isinstance(end, Finding) or end.code != "gradient-factor" or not single.job.feed:
+        return False
+    if single.traces[0].facts.fed_steps and single.job.feed.loss_divisor == 1:
+        return False  # a loader gave it everything
+    powers = [result.pair.ranks**power for power in (-2, -1, 1, 2)]
+    return not any(math.isclose(end.ratio or 0, power, rel_tol=0.02) for power in powers)
 
 
 def _report(result: _Comparison, report: Report, start: Start) -> None:
     end, single = result.end, result.pair.single
     reason = "" if end is None else str(end)
     if isinstance(end, Finding):
-        if end.ratio is not None or _repeats(single, start(single.job, steps=end.step), end.step or 1):
+        controlled = single.job.feed and end.step == 1  # the control has repeated that step
+        if (
+            end.ratio is not None
+            or controlled
+            or _repeats(single, start(single.job, steps=end.step), end.step or 1)
+        ):
             report.fail(end)
             reason = f"the {end.check} differ"
         else:
@@ -132,7 +137,7 @@ def _report(result: _Comparison, report: Report, start: Start) -> None:
             then = reason and f"; then {reason}"
             report.passed(name, f"match the single process for {count(steps, 'step')}{then}")
     report.skip(reason, *result.matched)
-    if result.note:
+    if result.note and (isinstance(end, Finding) or any(result.matched.values())):
         report.notes.append(result.note)
 
 

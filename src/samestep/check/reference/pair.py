@@ -86,10 +86,13 @@ class Pair:
         return cancels and self.weights_apart(index) < self.tolerance.later
 
     def excuse(self, index: int) -> Excuse | None:
-        reason = self.other_samples(index) or self._randomness(index) or self._batch_norm(index)
+        reasons = [self._other_samples(index), self._randomness(index), self._batch_norm(index)]
+        if self.single.job.feed:  # randomness may be why its samples look different
+            reasons.insert(0, reasons[1])
+        reason = next(filter(None, reasons), None)
         return Excuse(reason) if reason else None
 
-    def other_samples(self, index: int) -> str | None:
+    def _other_samples(self, index: int) -> str | None:
         ours, theirs = self.samples(index)
         if not ours or not theirs:
             return "the results differ, but the samples are unknown: no tensor was given to an nn.Module"
