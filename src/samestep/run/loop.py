@@ -85,9 +85,8 @@ def _train(
             checkpointer.advance()
         due = any(overdues) or checkpointer.owed or (output.save_every and step % output.save_every == 0)
         kept_for_good = output.keep_every and step % output.keep_every == 0
-        if (
-            (kept_for_good or (due and not result.skipped)) and step < last and not stopped_by
-        ):  # the last save needs no copy
+        goes_on = step < last and not stopped_by  # the last save is made below, and needs no copy
+        if goes_on and (kept_for_good or (due and not result.skipped)):
             checkpointer.save(background=True)
             last_saved = time.monotonic()
     checkpointer.save(background=False)
