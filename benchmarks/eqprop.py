@@ -106,7 +106,7 @@ def peak_mib(objective: TransformerObjective, batch: MicroBatch) -> float:
     return int(torch.tensor([event.nbytes() for event in events]).cumsum(0).max()) / 2**20
 
 
-def memory(model: EquilibriumTransformer, table: dict, batch: MicroBatch, lengths=(20, 160)) -> None:
+def memory(model: EquilibriumTransformer, table: dict, batch: MicroBatch, lengths=(15, 60)) -> None:
     print(
         f"\n| peak MiB, {len(batch.inputs)} sequences | " + " | ".join(f"{n} steps" for n in lengths) + " |"
     )

@@ -130,6 +130,24 @@ def test_autograd_gives_the_transformer_the_gradient_of_its_written_products():
     assert error(flat_gradient(model), written) < 1e-7
 
 
+def test_a_force_may_be_the_gradient_of_an_energy():
+    model, objective, inputs, labels = example("hopfield", **TIGHT, jacreg=0.2)
+
+    def energy(z, x):
+        first, second, output = z.tanh().split(model.sizes, 1)
+        pairs = (model.inward(x), first), (model.lower(first), second), (model.upper(second), output)
+        return z.square().sum() / 2 - sum((drive * rate).sum() for drive, rate in pairs)
+
+    def downhill(z, x):
+        return -torch.func.grad(energy)(z, x)
+
+    found = []
+    for each in (objective, eqprop.Objective(downhill, HOPFIELD["cost"], state=67, **TIGHT, jacreg=0.2)):
+        one_step(model, each, inputs, labels)
+        found.append(flat_gradient(model))
+    assert error(*found) < 1e-6
+
+
 class Force(nn.Module):
     def __init__(self, function, layer=None):
         super().__init__()
@@ -164,7 +182,7 @@ def rotation(z, x):
 @pytest.mark.parametrize("solver", ["anderson", "euler"])
 @pytest.mark.parametrize(
     "function",
-    [lambda z, x: x + z, lambda z, x: x, lambda z, x: x + z**2 + 9],
+    [lambda z, x: x + z, lambda z, x: x + 0 * z, lambda z, x: x + z**2 + 9],
     ids=["grows", "drifts", "overflows"],
 )
 def test_a_force_that_does_not_settle_says_so_and_what_to_try(function, solver):
@@ -193,6 +211,8 @@ def test_a_state_at_rest_at_zero_is_no_trouble():
         (Force(lambda z, x: (x - z).square().sum()), {}, r"returned a float32 tensor of shape \(\)"),
         (Force(lambda z, x: (x - z, z)), {}, "returned a tuple"),
         (Force(lambda z, x: (x - z).double()), {}, "float64"),
+        (Force(lambda z, x: x - z.detach()), {}, "no derivative with respect to z"),
+        (Force(lambda z, x: torch.autograd.grad(z.square().sum(), z)[0]), {}, "torch.func.grad"),
         (Force(leaky), {"state": 5}, r"(?s)z of shape \(3, 5\).*`state`"),
         (Force(leaky), {"state": (4, 0)}, "state must be"),
         (Force(leaky, nn.Dropout()), {}, "dropout"),

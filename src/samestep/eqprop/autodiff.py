@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from samestep.eqprop.field import Cost, Field, Jacobian
 from samestep.errors import UsageError
+from samestep.graph import leaves
 
 Function = Callable[[Tensor, Tensor], Tensor]
 
@@ -52,12 +53,20 @@ class AutoField(Field):
         except (RuntimeError, ValueError, IndexError) as error:
             raise UsageError(
                 f"force(z, x) failed on z of shape {tuple(z.shape)} and x of shape {tuple(self.x.shape)}: {error}\n"
-                "If that is not the state's shape, give one row's shape as `state`"
+                "If that is not the state's shape, give one row's shape as `state`. "
+                "To differentiate an energy within the force, use torch.func.grad"
             ) from error
         if not torch.equal(first.nan_to_num(), again.nan_to_num()):
             raise UsageError(
                 "force(z, x) gave two results for the same z and x, so it has no state of rest. Take dropout, "
                 "and anything else that is random or changes from call to call, out of it"
+            )
+        with torch.enable_grad():
+            force = self(z.requires_grad_())
+        if not force.requires_grad or not any(leaf is z for leaf in leaves([force])):
+            raise UsageError(
+                "force(z, x) has no derivative with respect to z, so no state of rest can be found or corrected. "
+                "Compute it from z, without detach() or no_grad(); for an energy, use torch.func.grad"
             )
 
     def __call__(self, z: Tensor) -> Tensor:

@@ -225,7 +225,7 @@ class Objective(objective.Objective):
         return torch.inference_mode() if self._by_hand else torch.no_grad()
 
     def _field(self, inputs: Tensor) -> Field:
-        x = self._embed(inputs) if self._embed else inputs
+        x = inputs if self._embed is None else self._embed(inputs)
         _require_tensor("the input" if self._embed is None else "what embed returns", x)
         if isinstance(self._force, ByHand):
             return self._force.bind(x)

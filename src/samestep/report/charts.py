@@ -31,7 +31,7 @@ TITLES = {
     "free_iterations": "Iterations of the free phase",
     "nudged_iterations": "Iterations of the nudged phase",
     "jacreg": "Weight of the Jacobian penalty",
-    "cosine": "Cosine with the reference gradient",
+    "cosine": "Cosine with the exact gradient",
 }
 ALWAYS_LINEAR = ("lr", "tokens_per_second", "cosine")
 WIDE_RANGE = 30  # a ratio of values beyond which the other axes are logarithmic
