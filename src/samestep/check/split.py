@@ -109,7 +109,10 @@ def _overlapping_epochs(epochs: list[Epoch]) -> Finding | None:
                 "samples."
             )
             if x.sampler == "DistributedSampler":
-                remedy = "Give the sampler the same seed and epoch on every rank, and each rank's own `rank`."
+                remedy = (
+                    "Give the sampler the same seed and epoch on every rank, and each rank's own `rank`. A "
+                    "`random_split` of the dataset needs one seed for all ranks too."
+                )
                 return Finding("samples", "same-samples", message, remedy, x.first_step)
             return Finding("samples", "same-samples", message, _SHARD, x.first_step)
     return None

@@ -43,9 +43,8 @@ def judge(run: Run, single: Run, report: Report, start: Start) -> None:
         return report.skip(reason, "gradients", "weights")
 
     result = _compare(own)
-    if (
-        isinstance(result.end, Excuse) and "tensor parallel" not in run.flags
-    ):  # such ranks share their samples
+    # Ranks that split a model's tensors share their samples, so there is nothing to join.
+    if isinstance(result.end, Excuse) and "tensor parallel" not in run.flags:
         result = _with_the_ranks_samples(result, start)
     if isinstance(result.end, Excuse) and not result.matched["gradients"]:
         result.end = gradients.rough_factor(own) or result.end
