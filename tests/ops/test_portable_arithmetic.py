@@ -87,7 +87,7 @@ def test_products_are_the_definition(engine):
     pairs += [(drawn(19, 37, spread=8), drawn(37, 35)), (drawn(1, 2) * 2.0**110, drawn(2, 2))]
     for a, b in pairs:
         exact = definition.product(of(a), of(b))
-        for left in (a.contiguous(), a.T.contiguous().T):
+        for left in (a.contiguous(), a.T.contiguous().T, a.repeat_interleave(2, 1)[:, ::2]):
             for right in (b.contiguous(), b.T.contiguous().T):
                 assert same(engine(left, right), exact)
 

@@ -93,10 +93,12 @@ def _forward(
     return mixed, q, k, v, q_scale, k_scale, *kept
 
 
-def _backward(
-    fuse: Fuse, grad: Tensor, inputs: tuple[Tensor, ...], saved: tuple[Any, ...]
-) -> tuple[Tensor, ...]:
-    (qkv, cos, sin, numbers, *gains), (mixed, q, k, v, q_scale, k_scale, *kept) = inputs, saved
+def _backward(fuse: Fuse, inputs: int, grad: Tensor, *saved: Any) -> tuple[Tensor, ...]:
+    """`saved` is the tensors that `_forward` took, of which there are `inputs`, and then those that it returned."""
+    (qkv, cos, sin, numbers, *gains), (mixed, q, k, v, q_scale, k_scale, *kept) = (
+        saved[:inputs],
+        saved[inputs:],
+    )
     (rows, length, _, width), (_, inverse_width, inverse_root) = qkv.shape, numbers
     grad, mixed = (x.transpose(1, 2).reshape(q.shape) for x in (grad, mixed))
     bands: list[Tensor] = []
@@ -137,7 +139,7 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        both: Any = tuple(None if x is None else x.detach() for x in ctx.saved_tensors)
-        inputs, saved = both[: ctx.inputs], both[ctx.inputs :]
-        grad_qkv, *grad_gains = ctx.whole(_backward)(ctx.band, grad.reshape(saved[0].shape), inputs, saved)
+        saved = ctx.saved_tensors
+        by_head = grad.reshape(saved[ctx.inputs].shape)
+        grad_qkv, *grad_gains = ctx.whole(_backward)(ctx.band, ctx.inputs, by_head, *saved)
         return None, None, None, grad_qkv.view(len(grad), -1), *grad_gains

@@ -26,13 +26,15 @@ def _empty_result(a: Tensor, b: Tensor, b_is_whole: bool = False) -> Tensor:
 
 def product(a: Tensor, b: Tensor, b_is_whole: bool = False) -> Tensor:
     """`products.product` for float32 matrices, or batches of them along one dim."""
-    a, b = (x if 1 in x.stride()[-2:] else x.contiguous() for x in (a, b))
-    out = _empty_result(a, b)
-    left = _Matrices(a.data_ptr(), a.shape[-2], a.stride(0), a.stride(-2), a.stride(-1), False)
-    right = _Matrices(b.data_ptr(), b.shape[-1], b.stride(0), b.stride(-1), b.stride(-2), b_is_whole)
-    _kernel()(
-        left, right, out.data_ptr(), len(a) if a.dim() == 3 else 1, a.shape[-1], torch.get_num_threads()
-    )
+    across_a, across_b = a.stride(), b.stride()
+    if 1 not in across_a[-2:] or 1 not in across_b[-2:]:
+        a, b = (x.clone(memory_format=torch.contiguous_format) for x in (a, b))
+        return product(a, b, b_is_whole)
+    (*batch, rows, terms), columns = a.shape, b.shape[-1]
+    out = torch.empty(*batch, rows, columns, dtype=torch.float32)
+    left = _Matrices(a.data_ptr(), rows, across_a[0], across_a[-2], across_a[-1], False)
+    right = _Matrices(b.data_ptr(), columns, across_b[0], across_b[-1], across_b[-2], b_is_whole)
+    _kernel()(left, right, out.data_ptr(), batch[0] if batch else 1, terms, torch.get_num_threads())
     return out
 
 

@@ -61,7 +61,7 @@ class CrossEntropy(torch.autograd.Function):
         for tokens, wanted in zip(x.split(CHUNK), targets[:, None].split(CHUNK), strict=True):
             ids = [wanted - start for start in starts]
             terms, facts = zip(*map(fuse(_logits), [tokens] * len(heads), heads, ids), strict=True)
-            loss, factors = _losses(slices.stack(list(facts)), wanted >= 0)
+            loss, factors = fuse(_losses)(slices.stack(list(facts)), wanted >= 0)
             losses.append(loss)
             if not learning:
                 continue

@@ -4,6 +4,7 @@ import functools
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from samestep.ops.portable.arithmetic import on_grid
 
@@ -20,7 +21,7 @@ def product(a: Tensor, b: Tensor, b_is_whole: bool = False) -> Tensor:
     The exact product of the whole numbers is rounded to float32 once, and multiplied by both units.
     With `b_is_whole`, `b` is such whole numbers already.
     """
-    terms, compiling = a.shape[-1], torch.compiler.is_compiling()
+    terms, compiling = a.shape[-1], torch.compiler.is_compiling() or isinstance(a, FakeTensor)
     if compiling and fits_cpu_kernel(a):
         return torch.ops.samestep.cpu_product(a, b, b_is_whole)
     a, row = on_grid(a, -1, BITS)
