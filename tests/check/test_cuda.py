@@ -60,7 +60,6 @@ def test_correct_scripts_pass(script, name, edits, gpus):
     assert_all_pass(check_script(script(name, edits)), gpus)
 
 
-def test_the_command_finds_a_factor(script):
-    broken = script("gpu_calls", {"scale(loss)": "scale(loss * world)"})
-    done = subprocess.run([sys.executable, "-m", "samestep", "check", broken], capture_output=True, text=True)
-    assert done.stdout.endswith("failed: gradient-factor\n"), done.stdout + done.stderr
+def test_a_factor_is_found(script):
+    report = check_script(script("gpu_calls", {"scale(loss)": "scale(loss * world)"}))
+    assert report.lines()[-1] == "failed: gradient-factor", "\n".join(report.lines())
