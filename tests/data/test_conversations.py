@@ -4,7 +4,7 @@ import re
 import pytest
 import transformers
 from helpers import TINY, command, train
-from models.support import END, PIRATE, chat_tokenizer, conversations, publish_chat
+from models.support import CHATML, END, PIRATE, chat_tokenizer, conversations, publish_chat
 
 from samestep.data.chat_records import conversation_of
 from samestep.data.chat_template import ChatTemplate
@@ -124,6 +124,17 @@ def test_the_plan_counts_what_is_cut_and_shows_the_targets(source):
     assert "11 steps" in plan  # three epochs of 27, eight at a time
     assert re.findall("⟦(.*)⟧", plan) == [conversations()[0][1]["content"] + "<|im_end|>"]
     assert "no conversation to train on" in command("train", PIRATE, "--dry-run --seq 4 --init", source).err
+
+
+def test_a_tool_call_reaches_the_template_as_it_was_written(source, tmp_path):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "add", "arguments": [1, 2.5]}]}
+    (tmp_path / "a.jsonl").write_text(
+        json.dumps({"messages": [QUESTION, call, {"role": "tool", "content": "3.5"}, ANSWER]})
+    )
+    calls = "{{ m.content }}{% if m.tool_calls %}{{ m.tool_calls[0] | tojson }}{% endif %}"
+    (tmp_path / "tools.jinja").write_text(CHATML.replace("{{ m.content }}", calls))
+    plan = command("train a.jsonl --dry-run --chat-template tools.jinja --init", source, cwd=tmp_path).out
+    assert re.findall("⟦(.*)⟧", plan) == ['{"name": "add", "arguments": [1, 2.5]}<|im_end|>', "3<|im_end|>"]
 
 
 def test_a_model_without_a_template_is_given_one_and_keeps_it(tmp_path):

@@ -66,7 +66,7 @@ def test_text_field(text_of):
         ('{"text": "cut', "not valid JSON"),
         ('{"text": "a"} {"text": "b"}', "not valid JSON"),
         ('{"text": null}', "is null"),
-        ('{"text": 5}', "is 5.0, not text"),
+        ('{"text": 5}', "is 5, not text"),
         ('{"text": ["a"]}', "not text"),
         ("[1]", "the record is .*not text"),
         ('{"other": "a"}', "no field"),

@@ -29,7 +29,7 @@ def conversation_of(record: Any) -> Conversation:
         messages = _messages(fields[key], key)
     elif "instruction" in fields and "output" in fields:
         parts = [_text(fields.get(key, ""), key) for key in ("instruction", "input")]
-        history = fields.get("history") or []
+        history = _decoded(fields.get("history") or [], "history")
         if not isinstance(history, list) or not all(
             isinstance(each, list) and len(each) == 2 for each in history
         ):
@@ -69,14 +69,14 @@ def _message(value: Any, name: str) -> Message:
         raise UsageError(f"{name} is {_shown(value)}, not an object with a role and a content")
     fields = {key: each for key, each in value.items() if each is not None}
     role = fields.pop("role", None) or fields.pop("from", None)
-    if str(role).lower() not in ROLES:
+    if (spelled := str(role).strip().lower()) not in ROLES:
         raise UsageError(f"the role of {name} is {_shown(role)}; use system, user, assistant or tool")
     content = fields.pop("content", fields.pop("value", "" if fields.get("tool_calls") else None))
     if isinstance(content, list) and all(
         isinstance(each, dict) and each.get("type") == "text" for each in content
     ):
         content = "".join(_text(each.get("text"), f"a part of {name}") for each in content)
-    return {"role": ROLES[role.lower()], "content": _text(content, f"the content of {name}"), **fields}
+    return {"role": ROLES[spelled], "content": _text(content, f"the content of {name}"), **fields}
 
 
 def _text(value: Any, name: str) -> str:

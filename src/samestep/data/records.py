@@ -11,8 +11,10 @@ from samestep.errors import UsageError
 Records = Iterator[tuple[str, Any]]  # each with its place, such as "a.jsonl, line 3"
 
 MAX_LINE_CHARS = 1 << 27
-# Only the text is used, so integers of any length and raw tabs in strings are let through.
-_DECODER = json.JSONDecoder(strict=False, parse_int=float)
+# Raw tabs in strings are let through, and integers that are longer than Python will convert.
+_DECODER = json.JSONDecoder(
+    strict=False, parse_int=lambda digits: int(digits) if len(digits) < 600 else float(digits)
+)
 
 
 def json_lines(path: Path, encoding: str) -> Records:

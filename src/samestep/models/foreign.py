@@ -7,7 +7,6 @@ from dataclasses import fields
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -25,6 +24,9 @@ from samestep.ops.reference import Ops
 OWN_SHAPE = tuple(
     each.name for each in fields(TransformerConfig) if each.name not in ("vocab_size", "seq", *INHERITED)
 )
+
+# Logits that go through the softmax together. On a CPU they stay in cache.
+CPU_LOGITS, GPU_LOGITS = 1 << 18, 1 << 27
 
 
 class ForeignSpec(ModelSpec):
@@ -109,11 +111,36 @@ class ForeignSpec(ModelSpec):
         )
 
 
+class _CrossEntropy(torch.autograd.Function):
+    """Takes the gradient in the forward pass, a few rows at a time: torch's makes three fp32 copies of all logits."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        rows = max(1, (CPU_LOGITS if logits.is_cpu else GPU_LOGITS) // logits.shape[1])
+        ctx.grad, losses = torch.empty_like(logits), []
+        for some, wanted, grad in zip(
+            *(each.split(rows) for each in (logits, targets, ctx.grad)), strict=True
+        ):
+            place, counted = (
+                (torch.arange(len(some), device=some.device), wanted.clamp(min=0)),
+                wanted != IGNORE,
+            )
+            logs = some.float().log_softmax(1)
+            losses.append(torch.where(counted, -logs[place], 0))
+            chances = logs.exp_()
+            chances[place] -= 1
+            torch.mul(chances, counted[:, None], out=grad)
+        return torch.cat(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
+        grad, ctx.grad = ctx.grad, None
+        return grad.mul_(scale), None
+
+
 def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    losses = F.cross_entropy(
-        logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORE, reduction="none"
-    )
-    return losses.sum()
+    """Of [rows, length, vocab] logits, over the targets that count."""
+    return _CrossEntropy.apply(logits.flatten(0, 1), targets.flatten())
 
 
 class ForeignBackprop(Objective):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from filelock import FileLock
 from torch import Tensor, nn
 
 from samestep.checkpoint.model_file import write_weights
@@ -165,8 +166,16 @@ def convert(spec: HuggingFaceSpec, folder: Path, name: str) -> Path:
     ]
     key = hashlib.sha256(repr((transformers.__version__, stamps)).encode()).hexdigest()
     path = token_cache.folder() / "models" / f"{key}.safetensors"
-    if path.is_file():
-        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):  # under torchrun every rank comes here
+        if not path.is_file():
+            tensors = sorted(_loaded(spec, folder, name).items())
+            write_weights(path, {key: each.shape for key, each in tensors}, tensors, lambda sha256: {})
+    return path
+
+
+def _loaded(spec: HuggingFaceSpec, folder: Path, name: str) -> dict[str, Tensor]:
+    transformers = import_transformers(name)
     if (folder / "adapter_config.json").exists():  # the library would load the adapter, even from a pickle
         raise UsageError(f"{name} holds an adapter beside the model; move adapter_config.json away")
     config = library_config(spec.config.config_json, name)
@@ -180,7 +189,4 @@ def convert(spec: HuggingFaceSpec, folder: Path, name: str) -> Path:
     for problem, keys in (("lacks", report["missing_keys"]), ("has no use for", report["unexpected_keys"])):
         if keys:
             raise UsageError(f"{name} {problem} the tensor {min(keys)}. Check that its files belong together")
-    tensors = sorted((dict(model.named_parameters()) | foreign.stored_buffers(model)).items())
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_weights(path, {key: tensor.shape for key, tensor in tensors}, tensors, lambda sha256: {})
-    return path
+    return dict(model.named_parameters()) | foreign.stored_buffers(model)
