@@ -160,7 +160,7 @@ def test_validation_counts_each_window_once(corpus, monkeypatch, windows):
     def validate(trainer):
         counted = []
         trainer.model.model.norm.register_forward_pre_hook(lambda _, x: counted.append(len(x[0]) // 16))
-        return trainer.evaluate(), sum(counted)
+        return trainer.evaluate()[0], sum(counted)
 
     results = [on_ranks(ranks, spec, validate) for ranks in (1, 2, 4)]
     assert [sum(count for _, count in result) for result in results] == [windows] * 3

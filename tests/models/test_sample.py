@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from samestep.data.tokenizer import ByteTokenizer
 from samestep.errors import RunError
-from samestep.models import sampling
+from samestep.models import writer
 from samestep.models.locate import find_model
 from samestep.models.sampling import distribution, generate, text_of
 from samestep.models.sampling_config import SamplingConfig
@@ -118,7 +118,7 @@ def test_the_equilibrium_model_writes_too(equilibrium_run):
 
 def test_the_model_cannot_steer_the_terminal(equilibrium_run):
     def patch():
-        sampling.generate = lambda *_: iter("\x1b[2J\r\x9b\u202eok\n".encode())
+        writer.generate = lambda *_: iter("\x1b[2J\r\x9b\u202eok\n".encode())
 
     assert command("sample", equilibrium_run.folder, patch=patch).out == "\\x1b[2J\\r\\x9b\\u202eok\n\n"
 

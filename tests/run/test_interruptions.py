@@ -55,14 +55,19 @@ def test_time_spent_suspended_does_not_count(tmp_path, recipe, straight):
         assert running.wait().status == 0 and Run(tmp_path / name).bits == straight.bits
 
 
+def delete(out):
+    while out.exists():  # a save in the background may add a file meanwhile
+        shutil.rmtree(out, ignore_errors=True)
+
+
 def replace_with_another_run(out):
-    shutil.rmtree(out, ignore_errors=True)
+    delete(out)
     (out / "theirs").mkdir(parents=True)
 
 
 ACCIDENTS = {
     "moved": (lambda out: out.rename(out.with_name("moved")), "moved", "has moved"),
-    "deleted": (lambda out: shutil.rmtree(out, ignore_errors=True), "run", "is gone"),
+    "deleted": (delete, "run", "is gone"),
     "emptied": (lambda out: [path.unlink() for path in out.glob("*.*")], "run", "is gone"),
     "replaced": (replace_with_another_run, "run.2", "is gone"),
 }

@@ -53,6 +53,11 @@ def test_weights_that_differ_under_equal_metrics(tmp_path, corpus):
     report = diff(a, b, status=1)
     assert report["metrics"] is None and report["tensor"]["step"] == 1
     shutil.rmtree(b / "checkpoints")
+    report = diff(a, b, status=1)
+    assert (report["hash_step"], report["reason"]) == (1, "the runs part at step 1")
+    row = json.loads((b / "metrics.jsonl").read_text())
+    del row["hash"]  # as the first release logged it
+    (b / "metrics.jsonl").write_text(json.dumps(row) + "\n")
     assert diff(a, b, status=1)["reason"] == "the final weights differ"
 
 

@@ -12,7 +12,7 @@ import torch._dynamo
 from helpers import TINY, command, train
 
 from samestep.cli.flags import Sources, parse_training
-from samestep.engine import engine
+from samestep.engine import noise
 from samestep.errors import UsageError
 from samestep.mesh import hardware
 from samestep.optim import adamw
@@ -68,7 +68,8 @@ def test_every_layout_has_the_bits_of_train(tmp_path, corpus):
         "2 --no-shared-memory",
         "2 --zero 0 --no-shared-memory",
     ]
-    expected += ["3 --zero 0", "2 --tp 2", "4 --tp 2 --no-shared-memory", "2 --tp 2 --zero 0 --recompute"]
+    expected += ["3 --zero 0", "3 --zero 2", "2 --zero 3 --no-shared-memory"]
+    expected += ["2 --tp 2", "4 --tp 2 --no-shared-memory", "2 --tp 2 --zero 0 --recompute"]
     assert list(ours) == [f"--ranks {name}" for name in expected]
     assert {row["transport"] for row in ours.values()} == {None, "shared memory", "gloo"}
     run = train(tmp_path / "run", *recipe, "--stop-after 2 --ranks 1")
@@ -161,14 +162,14 @@ def test_the_references_catch_a_fault_that_every_layout_shares(corpus, monkeypat
 
 
 def test_a_baseline_that_does_not_repeat(corpus, monkeypatch):
-    monkeypatch.setattr(engine, "seed_of", lambda *position: os.getpid())
+    monkeypatch.setattr(noise, "seed_of", lambda *position: os.getpid())
     report = verify(corpus, SMALL, "--dropout 0.1", status=3)
     assert report["verdict"] == "cannot tell" and "does not repeat" in report["doubt"]
     assert report["rows"][-1]["finding"]["cause"] == "forward"
 
 
 @pytest.mark.parametrize(
-    ("flags", "doubt"), [("--max-lr 0", "never changed"), ("--max-lr 1e38 --wd 1e9", "not finite")]
+    ("flags", "doubt"), [("--max-lr 0", "never changed"), ("--max-lr 1e30 --wd 1e9", "not finite")]
 )
 def test_a_baseline_that_does_not_train(corpus, flags, doubt):
     assert doubt in verify(corpus, SMALL, flags, status=3)["doubt"]

@@ -33,7 +33,7 @@ class Sources:
     config: Path | None = None
     """A TOML file of flags, such as a run's config.toml. Flags given here win."""
     preset: str | None = None
-    """A named recipe: small, shakespeare, medium or gpt2. Flags and --config win."""
+    """A named recipe: small, shakespeare, medium, gpt2 or eqprop. Flags and --config win."""
 
 
 T = TypeVar("T", bound=Sources)

@@ -17,7 +17,7 @@ from samestep.report.metrics import read_metrics, read_summary
 from samestep.run.run_folder import CONFIG
 
 FORMAT = 1
-NOT_BITS = {"format", "exchange_ms", "tokens_per_second", "mfu"}
+NOT_METRICS = {"format", "hash", "exchange_ms", "tokens_per_second", "mfu"}
 LAYOUT = ("ranks", "tp", "zero", "recompute", "shared_memory")
 
 Changes = dict[str, tuple[Any, Any]]  # name -> its value in each run
@@ -52,6 +52,7 @@ class Diff:
     layout: Changes
     metrics: Parting | None
     weights_sha256: tuple[str | None, str | None]
+    hash_step: int | None  # the first whose running hash differs
     tensor: TensorGap | None = None
     equal_checkpoints: list[int] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -111,11 +112,20 @@ def _parting(first: _Run, second: _Run) -> Parting | None:
     alike = all(first.settings.get(name) == second.settings.get(name) for name in ("eval_batches", "steps"))
     for step in sorted(first.rows.keys() & second.rows.keys()):
         a, b = first.rows[step], second.rows[step]
-        ignored = NOT_BITS if alike and first.settings else NOT_BITS | {"val_loss"}
+        ignored = NOT_METRICS if alike and first.settings else NOT_METRICS | {"val_loss"}
         names = [name for name in a if name in b and name not in ignored]
         if columns := {name: (a[name], b[name]) for name in names if repr(a[name]) != repr(b[name])}:
             return Parting(step, columns)
     return None
+
+
+def _hash_step(first: _Run, second: _Run) -> int | None:
+    ours, theirs = (
+        {step: row["hash"] for step, row in run.rows.items() if "hash" in row} for run in (first, second)
+    )
+    if 1 not in ours or 1 not in theirs:
+        return None  # each hash follows from the last, so chains that began at different steps never agree
+    return min((step for step in ours.keys() & theirs.keys() if ours[step] != theirs[step]), default=None)
 
 
 def _tensor_gap(first: Manifest, second: Manifest) -> TensorGap | None:
@@ -156,8 +166,9 @@ def _intact(manifest: Manifest, notes: list[str]) -> bool:
 def _conclude(diff: Diff) -> tuple[str, str]:
     (steps, other_steps), (digest, other_digest) = diff.steps, diff.weights_sha256
     hashed = steps == other_steps and digest and other_digest
-    if diff.metrics and not (diff.tensor and diff.tensor.step < diff.metrics.step):
-        return "different", f"the runs part at step {diff.metrics.step}"
+    parted = min(filter(None, (diff.metrics and diff.metrics.step, diff.hash_step)), default=None)
+    if parted and not (diff.tensor and diff.tensor.step < parted):
+        return "different", f"the runs part at step {parted}"
     if diff.tensor:
         return "different", f"the runs have parted by step {diff.tensor.step}"
     if hashed and digest != other_digest:
@@ -187,6 +198,7 @@ def compare(first_folder: Path, second_folder: Path) -> Diff:
         layout=_changes(first.layout, second.layout),
         metrics=_parting(first, second),
         weights_sha256=(first.weights_sha256, second.weights_sha256),
+        hash_step=_hash_step(first, second),
         notes=first.notes + second.notes,
     )
     for step in sorted(first.manifests.keys() & second.manifests.keys()):
