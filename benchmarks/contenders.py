@@ -23,7 +23,7 @@ from samestep.run.job import connect_for
 from samestep.run.spec import Request, RunSpec, resolve_run
 from samestep.run.trainer import Trainer
 
-PRODUCT_SHAPE, PRODUCTS = (1024, 1024, 1024), 100
+PRODUCT_SHAPE, PRODUCTS = (1024, 1024, 1024), 40
 
 
 def memory(field: str) -> int:
@@ -138,11 +138,12 @@ def fsdp(spec: RunSpec, keep_memory: bool = True) -> None:
 
 
 def products(spec: RunSpec) -> None:
-    """A step is `PRODUCTS` large bf16 matrix products on every rank."""
+    """A step is `PRODUCTS` large matrix products on every rank, in the run's precision."""
     hardware.keep_freed_memory()
     with connect(timeout=1e5) as mesh:
         rows, inner, columns = PRODUCT_SHAPE
-        a, b = torch.randn(rows, inner).bfloat16(), torch.randn(columns, inner).bfloat16()
+        dtype = torch.bfloat16 if spec.config.kernels.bf16 else torch.float32
+        a, b = torch.randn(rows, inner, dtype=dtype), torch.randn(columns, inner, dtype=dtype)
         serve(mesh, lambda: sum(len(a @ b.T) for _ in range(PRODUCTS)))
 
 

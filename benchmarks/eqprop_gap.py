@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/eqprop-gap"))
     args = parser.parse_args()
 
-    print("| model | steps | parameters | each seed | mean | behind (target 0.05) |\n" + "|---" * 6 + "|")
+    print("| model | steps | parameters | each seed | mean | behind |\n" + "|---" * 6 + "|")
     for steps in args.steps:
         ordinary = None
         for name, flags in (RECIPES | CHANGES if args.changes else RECIPES).items():

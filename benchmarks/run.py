@@ -86,12 +86,9 @@ def against_wrappers(
 def small(options: argparse.Namespace) -> None:
     ours = {"ours": SMALL, "ours, compiled": SMALL | COMPILED, "ours, fp32": SMALL | FP32}
     ours |= {"ours, no ZeRO": SMALL | {"zero": 0}}
-    plain = {
-        "plain": FP32,
-        "plain, bf16": BF16,
-        "plain, compiled": FP32 | COMPILED,
-        "plain, bf16 compiled": BF16 | COMPILED,
-    }
+    plain = {"plain": FP32, "plain, compiled": FP32 | COMPILED}
+    if hardware.has_bf16("cpu"):
+        plain |= {"plain, bf16": BF16, "plain, bf16 compiled": BF16 | COMPILED}
     contenders = {name: ("ours", flags) for name, flags in ours.items()}
     figures = race(
         options, 9, 30, contenders | {name: ("plain", SMALL | flags) for name, flags in plain.items()}
@@ -127,7 +124,7 @@ def medium(options: argparse.Namespace) -> None:
         f"  bare products: {peak_work / statistics.median(r['seconds'] for r in figures['products']) / 1e9:.0f} GFLOP/s"
     )
     for label, name in (("medium", "ours"), ("medium, --compile", "ours, compiled")):
-        show(f"{label}: share of the bf16 peak", over(figures, "products", name) * work / peak_work)
+        show(f"{label}: share of the matrix-product peak", over(figures, "products", name) * work / peak_work)
     show("medium: 2 ranks over 1", over(figures, "ours, 1 rank", "ours"))
     show("bare products: 2 ranks over 1", 2 * over(figures, "products, 1 rank", "products"))
     against_wrappers(options, "medium", MEDIUM, 1, 11)
