@@ -26,7 +26,7 @@ CHANGES = {
     "small-embeddings": "--rule eqprop --embed-std 0.3",
     "no-penalty": "--rule eqprop --jacreg 0",
     "preset-adamw": "--preset eqprop --optimizer adamw",
-    "preset-weak-penalty": "--preset eqprop --jacreg 0.1",
+    "preset-strong-penalty": "--preset eqprop --jacreg 0.4",
     "ordinary-muon": f"{ORDINARY} {RATE} --optimizer muon",
 }
 

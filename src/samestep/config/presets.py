@@ -29,7 +29,7 @@ PRESETS: dict[str, Settings] = {
     },
     # An equilibrium transformer that keeps up with an ordinary one. docs/eqprop.md has each change's share.
     "eqprop": {
-        **{"rule": "eqprop", "rotary": True, "gated": True, "qk_gain": 2.0, "jacreg": 0.4},
+        **{"rule": "eqprop", "rotary": True, "gated": True, "qk_gain": 2.0, "jacreg": 0.25},
         **{"optimizer": "muon", "max_lr": 1e-2, "min_lr": 0.0, "schedule": "wsd"},
     },
 }
