@@ -75,6 +75,8 @@ class Saver:
         self.folder, self.world, self.keep, self.keep_every = folder, world, keep, keep_every
         self.before_publishing = before_publishing
         self._draft: _Draft | None = None
+        # The same one for every save: glibc gives a new thread a new arena, and the last copy's would stay resident.
+        self._thread = ThreadPoolExecutor(1)
 
     def _path(self, step: int) -> Path:
         return self.folder / f".step-{step:08d}.partial"
@@ -112,16 +114,14 @@ class Saver:
             return _write(path, self.world.index, copied), report
 
         self.world.on_first(make_folder)
-        thread = ThreadPoolExecutor(1)
         if all(values.is_cpu for shards in state.values() for _, values in shards):
-            snapshot = thread.submit(take_snapshot)
+            snapshot = self._thread.submit(take_snapshot)
         else:  # a second thread's use of the GPU would break the capture of a CUDA graph
             snapshot = Future()
             snapshot.set_result(take_snapshot())
         shapes = {t.name: {"shape": t.full_shape, "dim": t.dim, "slices": t.slices} for t in tensors}
         manifest = {"format": FORMAT, "step": step, **facts, "tensors": shapes}
-        self._draft = _Draft(step, manifest, texts, check, snapshot, thread.submit(write, snapshot))
-        thread.shutdown(wait=False)
+        self._draft = _Draft(step, manifest, texts, check, snapshot, self._thread.submit(write, snapshot))
         if not background:
             self.finish()
 
@@ -155,9 +155,9 @@ class Saver:
             shutil.rmtree(self._path(draft.step), ignore_errors=True)
             raise
         entries = {name: entry for theirs, _ in results for name, entry in theirs.items()}
-        thread = ThreadPoolExecutor(1)
-        draft.work = thread.submit(lambda: self._publish(draft, entries) if self.world.index == 0 else None)
-        thread.shutdown(wait=False)
+        draft.work = self._thread.submit(
+            lambda: self._publish(draft, entries) if self.world.index == 0 else None
+        )
         draft.snapshot, draft.publishing, self._draft = None, True, draft
 
     def finish(self) -> None:
