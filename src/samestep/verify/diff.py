@@ -17,7 +17,7 @@ from samestep.report.metrics import read_metrics, read_summary
 from samestep.run.run_folder import CONFIG
 
 FORMAT = 1
-NOT_METRICS = {"format", "hash", "exchange_ms", "tokens_per_second", "mfu"}
+NOT_BITS = {"format", "exchange_ms", "tokens_per_second", "mfu"}
 LAYOUT = ("ranks", "tp", "zero", "recompute", "shared_memory")
 
 Changes = dict[str, tuple[Any, Any]]  # name -> its value in each run
@@ -112,7 +112,7 @@ def _parting(first: _Run, second: _Run) -> Parting | None:
     alike = all(first.settings.get(name) == second.settings.get(name) for name in ("eval_batches", "steps"))
     for step in sorted(first.rows.keys() & second.rows.keys()):
         a, b = first.rows[step], second.rows[step]
-        ignored = NOT_METRICS if alike and first.settings else NOT_METRICS | {"val_loss"}
+        ignored = NOT_BITS | ({"hash"} if alike and first.settings else {"hash", "val_loss"})
         names = [name for name in a if name in b and name not in ignored]
         if columns := {name: (a[name], b[name]) for name in names if repr(a[name]) != repr(b[name])}:
             return Parting(step, columns)
