@@ -75,4 +75,4 @@ def test_every_kernel_builds_for_a_gpu_and_has_no_atomics(tmp_path):
     variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, Path(__file__).with_name("build_for_gpu.py"), "90"]
     atomics = json.loads(subprocess.check_output(command, env=variables, timeout=PATIENCE))
-    assert len(atomics) == 12 and not any(atomics.values())
+    assert len(atomics) == 10 and not any(atomics.values())

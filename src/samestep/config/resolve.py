@@ -13,13 +13,8 @@ from samestep.models.config import divisors
 from samestep.models.kinds import KINDS, OWN_SECTIONS, spec_class
 from samestep.ops.choose import missing_compiler
 
-# Tokens in a default micro-batch: at most, and at least while more ranks could use one; how many ranks; and
-# the most tokens × width × layers, which is about 11 GB of activations on a GPU.
-MICRO_BATCH = {
-    "cpu": (1024, 512, 4, 1 << 28),
-    "cuda": (32768, 4096, 4, 5 << 26),
-    "portable": (4096, 512, 4, 1 << 28),
-}
+# Tokens in a default micro-batch: at most, and at least while more ranks could use one; and how many ranks.
+MICRO_BATCH = {"cpu": (1024, 512, 4), "cuda": (16384, 4096, 8), "portable": (4096, 512, 4)}
 
 
 def unused_by(kind: str) -> frozenset[str]:
@@ -50,8 +45,8 @@ def default_micro_batch(sequences: int, seq: int, activations: int, device: str)
     `activations` is width × layers, which bounds the tokens that fit on a GPU. Under --ops portable the
     recipe may not depend on the device, so `device` is "portable".
     """
-    most, least, few, room = MICRO_BATCH[device]
-    rows = max(1, min(most, room // activations) // seq)
+    most, least, few = MICRO_BATCH[device]
+    rows = max(1, min(most, (1 << 28) // activations) // seq)
     pieces = 1 if device == "cuda" else 2
     while pieces * rows < sequences or (pieces < few and sequences * seq >= 2 * pieces * least):
         pieces *= 2

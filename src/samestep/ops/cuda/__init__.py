@@ -1,6 +1,6 @@
 """`--ops tuned` on a GPU. No method waits for the device, and no kernel uses atomics or is chosen by timing.
 
-Products, RMSNorm and dropout stay plain, for `torch.compile` to fuse.
+Products, RMSNorm, SwiGLU and dropout stay plain, for `torch.compile` to fuse.
 """
 
 import functools
@@ -15,7 +15,6 @@ from samestep.mesh.tree import Terms
 from samestep.ops.attention import Heads, Rotary, Scaling, rotary
 from samestep.ops.cuda import sums
 from samestep.ops.cuda.attention import WIDEST_HEAD, Attention
-from samestep.ops.cuda.swiglu import SwiGLU
 from samestep.ops.cuda.vocabulary import CrossEntropy, Embedding
 from samestep.ops.reference import Ops, Stretch
 
@@ -69,9 +68,6 @@ class CudaOps(Ops):
                 qkv, q_gain, k_gain, rotate.cos, rotate.sin, heads.queries, heads.keys, heads.eps
             )
         return super().attention(qkv, gains, Rotary(rotate.cos.to(qkv), rotate.sin.to(qkv)), heads, past)
-
-    def swiglu(self, both: Tensor) -> Tensor:
-        return SwiGLU.apply(both)
 
     def cross_entropy(
         self, x: Tensor, heads: Sequence[Tensor], targets: Tensor, vocab_size: int, slices: Slices

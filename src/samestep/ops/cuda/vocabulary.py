@@ -11,7 +11,6 @@ from torch import Tensor
 from samestep.mesh.slices import Slices
 
 CHUNK_ELEMENTS = 1 << 30  # logits alive at once
-TILE, PER_WARP = 8192, 512  # logits in registers
 ALIGNMENT = 64  # cuBLAS is several times slower on a vocabulary that is not a multiple of this
 
 
@@ -52,7 +51,7 @@ class Embedding(torch.autograd.Function):
         (vocab_size, dim), (ids, order) = ctx.shape, ctx.saved_tensors[0].int().sort(stable=True)
         edges = torch.searchsorted(ids, torch.arange(vocab_size + 1, dtype=ids.dtype, device=ids.device))
         # A few ids have many tokens each, and many ids have few.
-        rows, columns = (128, 32) if vocab_size <= 1024 else (64, 128)
+        rows, columns = (128, 32) if vocab_size <= 1024 else (16, 256)
         table, grid = grad.new_empty(ctx.shape), (vocab_size, triton.cdiv(dim, columns))
         _sum_rows_by_id[grid](grad.contiguous(), order, edges, table, dim, rows, columns)
         return table, None
@@ -78,47 +77,33 @@ def _softmax_loss(
     """
     token = tl.program_id(0).to(tl.int64)
     row, target = logits + token * PADDED, tl.load(targets + token)
-    column, tile = target - FIRST_ID, tl.arange(0, TILE)
-    here = (column >= 0) & (column < IDS)
-    score = tl.load(row + column, here, 0.0).to(tl.float32)
-    # Masks would cost as much as the arithmetic, so only the last tile has any.
-    WHOLE: tl.constexpr = (IDS - 1) // TILE * TILE
-    tail = WHOLE + tile
-    last = tl.where(tail < IDS, tl.load(row + tail, tail < PADDED).to(tl.float32), -float("inf"))
+    counted, column = target >= 0, target - FIRST_ID
     if MEASURE:
-        top = tl.max(last)
-        totals = tl.exp(last - top)
-        for start in range(0, WHOLE, TILE):
-            x = tl.load(row + start + tile, eviction_policy="evict_last").to(tl.float32)
+        top, total = -float("inf"), 0.0
+        for start in range(0, PADDED, TILE):
+            columns = start + tl.arange(0, TILE)
+            x = tl.where(
+                columns < IDS, tl.load(row + columns, columns < PADDED).to(tl.float32), -float("inf")
+            )
             higher = tl.maximum(top, tl.max(x))
-            top, totals = higher, totals * tl.exp(top - higher) + tl.exp(x - higher)
-        log_sum = top + tl.log(tl.sum(totals))
-        tl.store(scores + token, score)
+            total = total * tl.exp(top - higher) + tl.sum(tl.exp(x - higher))
+            top = higher
+        log_sum = top + tl.log(total)
+        tl.store(scores + token, tl.load(row + column, (column >= 0) & (column < IDS), 0.0))
         tl.store(log_sums + token, log_sum)
+        tl.debug_barrier()  # the target's logit is read before another warp overwrites it
     else:
         log_sum = tl.load(log_sums + token)
     if DIFFERENTIATE:
-        log_sum = tl.where(target >= 0, log_sum, float("inf"))  # a token that does not count gets zeros
-        tl.debug_barrier()  # every warp has read the target's logit
-        tl.store(row + tail, tl.exp(last - log_sum), tail < PADDED)
-        for start in range(0, WHOLE, TILE):
-            x = tl.load(row + start + tile, eviction_policy="evict_first").to(tl.float32)
-            tl.store(row + start + tile, tl.exp(x - log_sum))
-        tl.debug_barrier()
-        tl.store(row + column, tl.exp(score - log_sum) - 1, here)
-
-
-@triton.jit
-def _scale(values: tl.tensor, factor: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> None:
-    """The factor is nearly always 1, which the host cannot see without waiting."""
-    scale = tl.load(factor)
-    if scale != 1:
-        places = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-        tl.store(values + places, tl.load(values + places, places < count) * scale, places < count)
+        for start in range(0, PADDED, TILE):
+            columns = start + tl.arange(0, TILE)
+            x = tl.load(row + columns, columns < PADDED).to(tl.float32)
+            gradient = tl.exp(x - log_sum) - (columns == column).to(tl.float32)
+            tl.store(row + columns, tl.where(counted & (columns < IDS), gradient, 0.0), columns < PADDED)
 
 
 def _launch(logits: Tensor, targets: Tensor, stats: tuple[Tensor, ...], ids: range, *stages: bool) -> None:
-    tile = min(TILE, triton.next_power_of_2(logits.shape[1]))
+    tile = min(8192, triton.next_power_of_2(logits.shape[1]))
     _softmax_loss[(len(logits),)](
         logits,
         targets,
@@ -128,7 +113,7 @@ def _launch(logits: Tensor, targets: Tensor, stats: tuple[Tensor, ...], ids: ran
         logits.shape[1],
         tile,
         *stages,
-        num_warps=max(1, tile // PER_WARP),
+        num_warps=max(1, tile // 512),
     )
 
 
@@ -178,8 +163,8 @@ class CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (grad_x, *grad_heads), ctx.grads = ctx.grads, None
-        for each in (grad_x, *grad_heads):
-            if each is not None:
-                _scale[(triton.cdiv(each.numel(), TILE),)](each, grad, each.numel(), TILE, num_warps=8)
+        (grad_x, *grad_heads), ctx.grads = (
+            (each if each is None else each.mul_(grad) for each in ctx.grads),
+            None,
+        )
         return grad_x, None, None, None, None, *grad_heads
