@@ -6,9 +6,13 @@ from eqprop.support import MODERN, error, flat_gradient, make_batch, make_model,
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+from samestep.config.flags import TrainConfig
+from samestep.config.resolve import resolve
 from samestep.eqprop import loop
 from samestep.eqprop.config import EqpropConfig
+from samestep.eqprop.spec import EquilibriumSpec
 from samestep.eqprop.transformer.objective import TransformerObjective
+from samestep.mesh import hardware
 
 CASES = [
     {},
@@ -75,3 +79,18 @@ def test_neither_old_graphs_nor_when_the_host_looks_change_a_bit(masked, monkeyp
         with torch.no_grad():
             for parameter in model.parameters():
                 parameter.sub_(parameter.grad.sign(), alpha=0.01)
+
+
+@pytest.mark.parametrize(
+    ("flags", "captured"), [({}, False), ({"ops": "tuned"}, True), ({"ops": "tuned", "graphs": False}, False)]
+)
+def test_a_gpu_takes_graphs_only_when_asked(masked, monkeypatch, flags, captured):
+    monkeypatch.setattr(hardware, "device_type", lambda wanted: "cuda")
+    monkeypatch.setattr("samestep.config.resolve.missing_compiler", lambda device: None)
+    monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
+    graphs = []
+    monkeypatch.setattr(loop, "Graph", lambda function: graphs.append(function) or function)
+    settings = resolve(TrainConfig.of({"rule": "eqprop", **flags}), pytest.fail).settings()
+    model = make_model()
+    EquilibriumSpec(model.config).objective(model, settings).gradients(make_batch())
+    assert bool(graphs) == captured

@@ -66,7 +66,8 @@ def _kernels(config: TrainConfig, device: str, warn: Callable[[str], None]) -> t
         if ops is None:
             warn(f"running on torch's own kernels, which are slower: ours need a C compiler, and {missing}")
             ops = "reference"
-    ops = ops or "tuned"
+    # The equilibrium solvers' CUDA graphs have not run on a GPU, so they are taken only when asked for.
+    ops = ops or ("reference" if device == "cuda" and not spec_class(config.kind).backpropagates else "tuned")
     usual = device == "cuda" and ops != "reference" and spec_class(config.kind).tuned and not missing
     return ops, usual if compiled is None else compiled
 

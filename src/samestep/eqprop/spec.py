@@ -48,7 +48,8 @@ class EquilibriumSpec(ModelSpec):
         if not settings:  # the rules differ only in their gradients
             return TransformerObjective(model, "bptt", EqpropConfig(), 0)
         config = EqpropConfig(**{each.name: settings[each.name] for each in fields(EqpropConfig)})
-        return TransformerObjective(model, settings["rule"], config, settings["seed"])
+        graphs = settings["ops"] == "tuned" and settings["graphs"]
+        return TransformerObjective(model, settings["rule"], config, settings["seed"], graphs)
 
     def activations(self, tokens: int, settings: Settings, device: str) -> int:
         # Two nudged copies with Anderson's history; or a graph for every step through time.

@@ -166,7 +166,7 @@ def _intact(manifest: Manifest, notes: list[str]) -> bool:
 def _conclude(diff: Diff) -> tuple[str, str]:
     (steps, other_steps), (digest, other_digest) = diff.steps, diff.weights_sha256
     hashed = steps == other_steps and digest and other_digest
-    parted = min(filter(None, (diff.metrics and diff.metrics.step, diff.hash_step)), default=None)
+    parted = min(filter(None, (diff.metrics.step if diff.metrics else None, diff.hash_step)), default=None)
     if parted and not (diff.tensor and diff.tensor.step < parted):
         return "different", f"the runs part at step {parted}"
     if diff.tensor:

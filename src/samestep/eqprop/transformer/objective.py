@@ -21,10 +21,14 @@ class TransformerObjective(Objective):
 
     model: EquilibriumTransformer
 
-    def __init__(self, model: EquilibriumTransformer, rule: Rule, config: EqpropConfig, seed: int) -> None:
+    def __init__(
+        self, model: EquilibriumTransformer, rule: Rule, config: EqpropConfig, seed: int, graphs: bool = True
+    ) -> None:
         force, cost = BlockForce(model, config.sdpa), NextToken(model)
         super().__init__(force, cost, embed=model.embed, rule=rule, seed=seed, **asdict(config))
         self.model = model
+        if not graphs:
+            self._graphs = None
 
     def loss(self, batch: MicroBatch) -> Tensor:
         # By Euler steps, because Anderson's coefficients let later tokens reach earlier states.
