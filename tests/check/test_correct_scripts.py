@@ -74,6 +74,16 @@ CASES = [
         "a CUDA call after some steps", "plain", {UPDATE: f"{UPDATE}    step and torch.cuda.synchronize()\n"}
     ),
     case(
+        "DDP only where there is a GPU",
+        "plain",
+        {
+            '"gloo"': '"nccl"',
+            "DistributedDataParallel(toy.mlp())": (
+                "DistributedDataParallel(toy.mlp().cuda()) if torch.cuda.is_available() else toy.mlp()"
+            ),
+        },
+    ),
+    case(
         "one epoch needs no set_epoch",
         "sampler",
         {"    sampler.set_epoch(epoch)\n": ""},

@@ -37,6 +37,12 @@ def test_the_scripts_own_error_is_not_put_down_to_the_missing_gpu(script, code):
     assert codes(check_script(script("plain", {"x, y = ": f"{code}\nx, y = "}))) == ["crash"]
 
 
+def test_a_fault_on_the_cpu_path_is_not_excused_if_the_script_asks_for_gloo(script):
+    wrap = "DistributedDataParallel(toy.mlp())"
+    report = check_script(script("plain", {wrap: f"{wrap} if torch.cuda.is_available() else toy.mlp()"}))
+    assert "gradients-not-reduced" in [finding.code for finding in report.findings]
+
+
 def test_a_killed_rank_is_named(script):
     report = check_script(script("plain", at_third_step("import os; os.kill(os.getpid(), 9)")))
     assert codes(report) == ["crash"]

@@ -50,12 +50,50 @@ def test_unequal_parts_in_a_loop_that_may_stop_early_get_a_note(script):
     assert "30 on rank 1 and 25 on rank 0" in report.notes[0]
 
 
-def test_repeated_augmentation_is_no_overlap(script):
-    edits = {
-        SAMPLER: f"sampler = torch.arange(511).repeat_interleave(2)[rank::{WORLD}].tolist()",
+def augmented(order):
+    return {
+        SAMPLER: f"sampler = {order}[rank::{WORLD}].tolist()",
         "    sampler.set_epoch(epoch)\n": "",
         "model = ": "torch.manual_seed(rank)\nmodel = ",
         "(x), y).backward": "(x + torch.randn_like(x)), y).backward",
     }
-    report = check_script(script("sampler", edits), steps=1)
+
+
+def repeated(seed):
+    return f"torch.randperm(511, generator=torch.Generator().manual_seed({seed})).repeat_interleave(3)[:510]"
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        "torch.arange(511).repeat_interleave(2)",
+        repeated(0),
+        "torch.randint(511, (2000,), generator=torch.Generator().manual_seed(rank))",
+    ],
+    ids=["twice each", "three times each, cut short", "drawn with replacement"],
+)
+def test_repeating_samples_on_purpose_is_no_overlap(script, order):
+    report = check_script(script("sampler", augmented(order)), steps=1)
     assert (report.verdict, report.not_checked) == ("passed", []), "\n".join(report.lines())
+
+
+def test_repeated_augmentation_seeded_by_rank(script):
+    report = check_script(script("sampler", augmented(repeated("rank"))), steps=1)
+    assert [finding.code for finding in report.findings] == ["same-samples"], "\n".join(report.lines())
+    assert "1 to 4 times" in report.findings[0].message
+
+
+@pytest.mark.parametrize(("rows", "codes"), [("", []), ("[rank::world]", ["samples-differ"])])
+def test_tensor_parallel_ranks_need_one_batch_even_if_the_script_cannot_run_alone(script, rows, codes):
+    edits = {
+        "import toy": "import toy\nfrom torch.distributed.tensor import init_device_mesh, parallel as tp",
+        "torch.manual_seed(0)": "assert world % 2 == 0\ntorch.manual_seed(0)",
+        "DistributedDataParallel(toy.mlp())": (
+            "tp.parallelize_module(toy.mlp(), init_device_mesh('cpu', (world,)), "
+            "{'0': tp.ColwiseParallel(), '2': tp.RowwiseParallel()})"
+        ),
+        "[rank::world]": rows,
+    }
+    report = check_script(script("plain", edits), steps=2)
+    assert [finding.code for finding in report.findings if finding.check == "samples"] == codes
+    assert report.verdict == ("failed" if codes else "passed")

@@ -154,6 +154,8 @@ class Facts:
     epochs: list[Epoch] = field(default_factory=list)
     complete: bool = False  # the process was not killed before it could read its samplers
     sources: dict[str, Source] = field(default_factory=dict)
+    # For each group of ranks, a hash of the first input that tensor parallelism takes to be the same on all.
+    replicated: dict[tuple[int, ...], int] = field(default_factory=dict)
     fed_steps: int = 0  # for which its loaders gave it the ranks' items
     flags: set[str] = field(default_factory=set)
     wrote: set[str] = field(default_factory=set)

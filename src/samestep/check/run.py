@@ -104,10 +104,20 @@ def _run_ranks(job: Job, start: Start) -> Run:
     if exits.may_want_gpus(run):
         again = start(job, fake_gpus=job.ranks)
         run = run if exits.same_error(run, again) else again
+    elif _parted_without_gpus(run):
+        again = start(job, fake_gpus=job.ranks)
+        run = run if exits.trouble(again) else again
     if job.steps < averaging.LONGEST_PERIOD and averaging.is_awaited(run):
         longer = start(run.job, steps=averaging.LONGEST_PERIOD)
         run = run if exits.trouble(longer) else longer
     return run
+
+
+def _parted_without_gpus(run: Run) -> bool:
+    """A script that asks for NCCL is meant for GPUs, and may join its ranks only where it finds some."""
+    if not run.steps or not {"gloo for nccl", "looked for gpus"} <= run.flags:
+        return False
+    return bool(replicas.differing([step.settled for step in run.at(run.steps - 1)]))
 
 
 def _run_single(run: Run, args: Sequence[str] | None, start: Start) -> Run:

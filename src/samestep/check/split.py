@@ -16,6 +16,8 @@ _SHARD = (
 
 def check(run: Run, single: Run | None, report: Report, in_step: bool) -> None:
     """`in_step`: the ranks wait for each other at every step."""
+    if finding := _unlike_replicated_inputs(run):
+        return report.fail(finding)
     if "tensor parallel" in run.flags:
         return report.skip("ranks that split a model's tensors share their samples", "samples")
     constant = samples.constant_inputs(run)
@@ -23,7 +25,7 @@ def check(run: Run, single: Run | None, report: Report, in_step: bool) -> None:
     epochs = _first_epochs(run)
     finding = (
         _same_batches(run, seen)
-        or (None if _repeats_on_purpose(single) else _overlapping_epochs(epochs))
+        or (_other_repeats(single, epochs) if single and _repeats(single) else _overlapping_epochs(epochs))
         or _fewer_than(single, seen, constant)
         or _workers_repeat(run, constant)
         or _missed(run, single, epochs)
@@ -39,6 +41,19 @@ def check(run: Run, single: Run | None, report: Report, in_step: bool) -> None:
         )
     else:
         report.passed("samples", "each rank reads its own")
+
+
+def _unlike_replicated_inputs(run: Run) -> Finding | None:
+    """Tensor parallelism does not check that its ranks are given one input. It would mix theirs."""
+    for (a, x), (b, y) in itertools.combinations(enumerate(each.facts.replicated for each in run.traces), 2):
+        if any(x[group] != y[group] for group in x.keys() & y.keys()):
+            message = f"Ranks {a} and {b} split a layer between them, and give it different inputs."
+            remedy = (
+                "Seed and split the data by the rank along the data-parallel axis, not by the global rank. "
+                "Ranks of one tensor-parallel group need the same batch."
+            )
+            return Finding("samples", "samples-differ", message, remedy, 1)
+    return None
 
 
 def _first_epochs(run: Run) -> list[Epoch]:
@@ -90,10 +105,27 @@ def _equal_local_gradients(run: Run, a: int, b: int) -> bool:
     return all(sketches.size(x) and not sketches.size(sketches.minus(x, y)) for x, y in sums)
 
 
-def _repeats_on_purpose(single: Run | None) -> bool:
+def _repeats(single: Run) -> bool:
     """Repeated augmentation gives one sample to several ranks, and several times to a single process."""
-    epochs = single.traces[0].facts.epochs[:1] if single else []
+    epochs = single.traces[0].facts.epochs[:1]
     return any(len(np.unique(epoch.indices)) < 0.95 * len(epoch.indices) - epoch.padding for epoch in epochs)
+
+
+def _other_repeats(single: Run, epochs: list[Epoch]) -> Finding | None:
+    """Where one process reads every sample equally often, so should the ranks together."""
+    alone = single.traces[0].facts.epochs[0]
+    if not epochs or alone.content is None or any(epoch.content != alone.content for epoch in epochs):
+        return None
+    _, due = np.unique(alone.indices, return_counts=True)
+    _, read = np.unique(np.concatenate([epoch.indices for epoch in epochs]), return_counts=True)
+    usual, last_batches = int(np.median(due)), alone.padding * len(epochs)  # which may be padded or dropped
+    if (due != usual).mean() > 0.05 or (read != usual).sum() <= last_batches or read.max() <= usual:
+        return None
+    message = (
+        f"In one epoch of their {alone.sampler}, the ranks read a sample {read.min()} to {read.max()} times. "
+        f"A single process reads each {usual} times."
+    )
+    return Finding("samples", "same-samples", message, _SHARD, epochs[0].first_step)
 
 
 def _overlapping_epochs(epochs: list[Epoch]) -> Finding | None:

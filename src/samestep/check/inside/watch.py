@@ -1,14 +1,17 @@
 """Put every hook in place around a script that is about to run."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from samestep.check.inside import files, source
+from samestep.check.inside import digest, files, source
 from samestep.check.inside.batches import Batches
 from samestep.check.inside.loaders import Loaders
 from samestep.check.inside.passes import Passes
@@ -58,6 +61,16 @@ def _watch_parallelism(recorder: Recorder, updates: Updates) -> None:
             recorder.finish(done=True)
             leave(join, kind, *args)
             recorder.wait()
+
+    @around("from_local", DTensor)
+    def _(from_local: Call, local: Any, *args: Any, **kwargs: Any) -> DTensor:
+        whole = from_local(local, *args, **kwargs)
+        if sys._getframe(2).f_globals["__name__"].startswith("torch.distributed.tensor.parallel"):
+            for axis, placement in enumerate(whole.placements):
+                group = tuple(dist.get_process_group_ranks(whole.device_mesh.get_group(axis)))
+                if placement.is_replicate() and group not in recorder.facts.replicated:
+                    recorder.facts.replicated[group] = digest.tensor_hash(local)
+        return whole
 
     @around("__init__", FullyShardedDataParallel)
     def _(*args: Any, **kwargs: Any) -> None:
