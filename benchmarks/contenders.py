@@ -59,6 +59,14 @@ def ours(spec: RunSpec) -> None:
         serve(mesh, trainer.step, idle)
 
 
+def passes(spec: RunSpec) -> None:
+    """Our forward and backward passes with no exchange and no update: the least that a step can take."""
+    with connect_for(spec) as mesh:
+        trainer = Trainer(spec, mesh)
+        trainer.initialise()
+        serve(mesh, lambda: (trainer.accumulate(1), mesh.world.barrier()))
+
+
 def plain(spec: RunSpec) -> None:
     torch.set_num_threads(hardware.cores())
     shape, kernels = spec.config.model, spec.config.kernels
@@ -149,6 +157,7 @@ def products(spec: RunSpec) -> None:
 
 KINDS: dict[str, Any] = {
     "ours": ours,
+    "passes": passes,
     "plain": plain,
     "ddp": ddp,
     "ddp-lean": lambda spec: ddp(spec, keep_memory=False),

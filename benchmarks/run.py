@@ -77,9 +77,11 @@ def against_wrappers(
     options: argparse.Namespace, size: str, shape: dict[str, Any], steps: int, rounds: int
 ) -> None:
     ours = {"ours": ("ours", shape), "ours, Gloo": ("ours", shape | {"shared_memory": False})}
-    figures = race(options, steps, rounds, ours | {"DDP": ("ddp", shape), "FSDP2": ("fsdp", shape)})
+    others = {"passes alone": ("passes", shape), "DDP": ("ddp", shape), "FSDP2": ("fsdp", shape)}
+    figures = race(options, steps, rounds, ours | others)
     show(f"{size}: step time over DDP's", over(figures, "ours", "DDP"))
     show(f"{size}: the same without shared memory", over(figures, "ours, Gloo", "DDP"))
+    show(f"{size}: the same with no exchange or update", over(figures, "passes alone", "DDP"))
     show(f"{size}: step time over FSDP2's", over(figures, "ours", "FSDP2"))
 
 

@@ -31,5 +31,7 @@ PRESETS: dict[str, Settings] = {
     "eqprop": {
         **{"rule": "eqprop", "rotary": True, "gated": True, "qk_gain": 2.0, "jacreg": 0.25},
         **{"optimizer": "muon", "max_lr": 1e-2, "min_lr": 0.0, "schedule": "wsd"},
+        # This block bends under the default nudge. A tenth of it settles in half the time, and needs no pair.
+        **{"holo": 0, "beta": 0.002, "t2": 40, "damping": 1.0, "nudge_tol": 0.045},
     },
 }
