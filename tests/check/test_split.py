@@ -93,6 +93,11 @@ def test_tensor_parallel_ranks_need_one_batch_even_if_the_script_cannot_run_alon
             "{'0': tp.ColwiseParallel(), '2': tp.RowwiseParallel()})"
         ),
         "[rank::world]": rows,
+        # The script's own DTensors are its own affair.
+        "for step": (
+            "torch.distributed.tensor.DTensor.from_local(local_tensor=x + rank, "
+            "device_mesh=model[0].weight.device_mesh)\nfor step"
+        ),
     }
     report = check_script(script("plain", edits), steps=2)
     assert [finding.code for finding in report.findings if finding.check == "samples"] == codes

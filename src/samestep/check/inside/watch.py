@@ -63,13 +63,13 @@ def _watch_parallelism(recorder: Recorder, updates: Updates) -> None:
             recorder.wait()
 
     @around("from_local", DTensor)
-    def _(from_local: Call, local: Any, *args: Any, **kwargs: Any) -> DTensor:
-        whole = from_local(local, *args, **kwargs)
-        if sys._getframe(2).f_globals["__name__"].startswith("torch.distributed.tensor.parallel"):
+    def _(from_local: Call, *args: Any, **kwargs: Any) -> DTensor:
+        whole = from_local(*args, **kwargs)
+        if sys._getframe(2).f_globals.get("__name__", "").startswith("torch.distributed.tensor.parallel"):
             for axis, placement in enumerate(whole.placements):
                 group = tuple(dist.get_process_group_ranks(whole.device_mesh.get_group(axis)))
                 if placement.is_replicate() and group not in recorder.facts.replicated:
-                    recorder.facts.replicated[group] = digest.tensor_hash(local)
+                    recorder.facts.replicated[group] = digest.tensor_hash(whole.to_local())
         return whole
 
     @around("__init__", FullyShardedDataParallel)
