@@ -10,10 +10,10 @@ from helpers import TINY, command, train
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from samestep.generate.batch import generate
+from samestep.generate.config import SamplingConfig
 from samestep.models import hf_export
 from samestep.models.locate import find_model
-from samestep.models.sampling import generate
-from samestep.models.sampling_config import SamplingConfig
 
 ANY_TEXT = "  Héllo ,  wörld . 日本語 🙂\n\tit 's 12345 </s> <|endoftext|>x "
 
@@ -71,7 +71,8 @@ def test_transformers_computes_what_we_do(tmp_path, corpus, monkeypatch, tokeniz
     start = prompt["input_ids"][0].tolist()
     written = theirs.generate(**prompt, max_new_tokens=8, do_sample=False)[0].tolist()
     greedy = SamplingConfig(tokens=8, temperature=0)
-    assert written == [*start, *generate(saved.spec, ours, start, greedy, saved.config.vocab_size)]
+    tokens = generate(saved.spec, ours, [start], greedy, saved.config.vocab_size)
+    assert written == [*start, *(token.id for token in tokens)]
 
     back = find_model(str(tmp_path / "hf"))
     assert back.config == saved.config and back.tokenizer.fingerprint == saved.tokenizer.fingerprint

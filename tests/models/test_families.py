@@ -13,8 +13,8 @@ from models.support import END, FAMILIES, PIRATE, START, conversations, load, lo
 from safetensors.torch import load_file, save_file
 
 import samestep
+from samestep.generate.text import TextGenerator, until
 from samestep.models.locate import find_model
-from samestep.models.writer import Writer, until
 
 SHORT = "--seq 128 --batch 5 --micro-batch 2 --steps 3 --lr 0.01"
 NO_DROPOUT = {"GPT2": dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)}
@@ -158,7 +158,7 @@ def test_a_tuned_model_answers_in_style_and_stops(family, tmp_path):
     assert (
         command("sample", run.folder, "--temperature 0 --prompt", [prompt]).out == f"{prompt}{replies[0]}\n"
     )
-    writer = Writer(find_model(str(run.folder)), "cpu")
+    writer = TextGenerator(find_model(str(run.folder)), "cpu")
     assert writer.prompt_ids("a")[0] == START and writer.prompt_ids("<s>a") == writer.prompt_ids("a")
     assert END in writer.stops
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from reference import hugging_face
 
+from samestep.generate.cache import KeyValueCache
 from samestep.mesh.slices import UNSLICED
 from samestep.models.config import ModelConfig, TransformerConfig
 from samestep.models.transformer import Transformer
@@ -90,9 +91,10 @@ def test_a_hopeless_target_has_a_finite_loss():
 @pytest.mark.parametrize("flash", [True, False])
 def test_the_cache_gives_the_logits_of_the_whole_text(flash):
     model, ids, _ = model_and_batch(flash=flash)
-    cache = {}
-    for start, stop in ((0, 4), (4, 5), (5, 9)):
-        torch.testing.assert_close(model.extend(ids[:, start:stop], cache), model(ids)[:, stop - 1])
+    cache, whole, rows = KeyValueCache(model, 3, 64), model(ids), ids.tolist()
+    with torch.no_grad():
+        torch.testing.assert_close(cache.start([2, 0], [rows[0][:4], rows[1][:5]]), whole[[0, 1], [3, 4]])
+        torch.testing.assert_close(cache.step([0, 2], [rows[1][5], rows[0][4]]), whole[[1, 0], [5, 4]])
 
 
 @pytest.mark.parametrize(

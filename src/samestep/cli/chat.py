@@ -9,7 +9,7 @@ from typing import Literal
 from samestep.cli import console
 from samestep.cli.parse import parse
 from samestep.cli.stored_model import StoredModel
-from samestep.models.sampling_config import SamplingConfig
+from samestep.generate.config import SamplingConfig
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,15 @@ def _messages() -> Iterator[str]:
 
 def main(argv: Sequence[str]) -> int:
     options = parse(Options, argv, "chat")
+    from samestep.generate.text import TextGenerator, until
     from samestep.models import hf_files
     from samestep.models.locate import tokenizer_of
-    from samestep.models.writer import Writer, until
 
     saved = options.open()
     template, _ = hf_files.chat_template(
         saved.hf_files, options.chat_template, tokenizer_of(saved), saved.spec.seq
     )
-    writer = Writer(saved, options.device)
+    writer = TextGenerator(saved, options.device)
     writer.stops.add(template.end_of_turn_id)
     system = [{"role": "system", "content": options.system}] if options.system else []
     room = writer.spec.seq - min(options.sampling.tokens, writer.spec.seq // 2)

@@ -8,7 +8,7 @@ from samestep.cli import console
 from samestep.cli.parse import parse
 from samestep.cli.stored_model import StoredModel
 from samestep.data.decode import unify_line_ends
-from samestep.models.sampling_config import SamplingConfig
+from samestep.generate.config import SamplingConfig
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class Options(StoredModel):
 
 def main(argv: Sequence[str]) -> int:
     options = parse(Options, argv, "sample")
-    from samestep.models.writer import Writer
+    from samestep.generate.text import TextGenerator
 
-    writer, text = Writer(options.open(), options.device), unify_line_ends(options.prompt)
+    writer, text = TextGenerator(options.open(), options.device), unify_line_ends(options.prompt)
     prompt = writer.prompt_ids(text)
     if len(prompt) > writer.spec.seq:
         console.warn(

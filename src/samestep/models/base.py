@@ -23,10 +23,3 @@ class LanguageModel(nn.Module, ABC):
     @abstractmethod
     def forward(self, ids: Tensor) -> Tensor:
         """[rows, length] ids -> [rows, length, vocab] logits."""
-
-    @abstractmethod
-    def extend(self, ids: Tensor, cache: dict[Any, Any]) -> Tensor:
-        """[rows, vocab] logits after `ids`, which continue what `cache` (at first empty) has seen.
-
-        The caller keeps the total length within `config.seq`.
-        """

@@ -78,9 +78,9 @@ class SavedModel(ABC):
         rest = self.base.weights(first) if self.base else first
         return lambda name: self.tensor(name) if name in self.shapes else rest(name)
 
-    def build(self) -> nn.Module:
+    def build(self, ops: Ops | None = None) -> nn.Module:
         """The whole model on the CPU in fp32, ready to evaluate."""
-        model, first = self.spec.build(Options(Ops(flash=True)))
+        model, first = self.spec.build(Options(ops or Ops(flash=True)))
         weights = self.weights(first)
         replace_parameters(model, lambda name, old: nn.Parameter(weights(name), old.requires_grad))
         return model.eval()

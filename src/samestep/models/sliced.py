@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from samestep.mesh.slices import Slices
 from samestep.mesh.tree import split_evenly
-from samestep.models.transformer import Attention, Cache, FeedForward, Transformer, Weight
+from samestep.models.transformer import Attention, Caches, FeedForward, Transformer, Weight
 from samestep.ops.attention import Rotary
+from samestep.ops.head import Head
 from samestep.ops.reference import Ops
 
 # The dim along which `--slices` cuts each matrix. Everything else is replicated.
@@ -30,7 +31,7 @@ class SlicedAttention(nn.Module):
         if config.qk_norm:
             self.q_norm, self.k_norm = whole.q_norm, whole.k_norm
 
-    def forward(self, x: Tensor, rotate: Rotary, cache: Cache | None = None) -> Tensor:
+    def forward(self, x: Tensor, rotate: Rotary, cache: Caches | None = None) -> Tensor:
         gains = (self.q_norm.weight, self.k_norm.weight) if self.qk_norm else ()
         pairs = zip(self.slices.values(), self.joint.copy_to_slices(x, *gains), strict=True)
         return self.joint.reduce_from_slices(
@@ -66,9 +67,8 @@ class SlicedTable(nn.Module):
             found.append(self.ops.embedding(piece.weight, rows) * (rows == ids - start)[:, None])
         return self.joint.reduce_from_slices(found)
 
-    def loss(self, x: Tensor, targets: Tensor) -> Tensor:
-        heads = [piece.weight for piece in self.slices.values()]
-        return self.ops.cross_entropy(x, heads, targets, self.vocab_size, self.joint)
+    def as_head(self) -> Head:
+        return Head(self.ops, [piece.weight for piece in self.slices.values()], self.vocab_size, self.joint)
 
 
 def keep_slices(model: Transformer, slices: Slices) -> None:

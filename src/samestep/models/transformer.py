@@ -5,7 +5,7 @@ Activations are [tokens, dim], a micro-batch's rows one after the other. `ops/re
 
 import functools
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +14,17 @@ from samestep.mesh.slices import UNSLICED
 from samestep.models.base import LanguageModel
 from samestep.models.config import TransformerConfig
 from samestep.models.recompute import recompute
-from samestep.ops.attention import Heads, Rotary
+from samestep.ops.attention import Cache, Heads, Rotary
+from samestep.ops.head import Head
 from samestep.ops.reference import Ops
 
-Cache = dict[Any, Any]  # for sampling: each attention's keys and values so far, and their "length"
+
+class Caches(Protocol):
+    """Every layer's keys and values so far, during generation."""
+
+    capacity: int  # positions
+
+    def layer(self, attention: nn.Module, heads: Heads, like: Tensor) -> Cache: ...
 
 
 class Weight(nn.Module):
@@ -73,14 +80,14 @@ class Attention(nn.Module):
         if config.qk_norm:
             self.q_norm, self.k_norm = Weight(config.head_dim), Weight(config.head_dim)
 
-    def forward(self, x: Tensor, rotate: Rotary, cache: Cache | None = None) -> Tensor:
+    def forward(self, x: Tensor, rotate: Rotary, cache: Caches | None = None) -> Tensor:
         gains = (self.q_norm.weight, self.k_norm.weight) if self.config.qk_norm else ()
         return self.attend(x, *gains, rotate=rotate, cache=cache)
 
-    def attend(self, x: Tensor, *gains: Tensor, rotate: Rotary, cache: Cache | None = None) -> Tensor:
+    def attend(self, x: Tensor, *gains: Tensor, rotate: Rotary, cache: Caches | None = None) -> Tensor:
         """The QK-norm's gains are arguments because tensor parallelism shares them among slices."""
         qkv = project(self.ops, x, self.q_proj, self.k_proj, self.v_proj)
-        past = None if cache is None else cache.setdefault(self, [])
+        past = None if cache is None else cache.layer(self, self.heads, qkv)
         return project(self.ops, self.ops.attention(qkv, gains, rotate, self.heads, past), self.o_proj)
 
 
@@ -106,7 +113,7 @@ class Block(nn.Module):
         self.mlp: nn.Module = FeedForward(config.dim, config.ffn, ops)
 
     def forward(
-        self, x: Tensor, rotate: Rotary, kept: Tensor | None = None, cache: Cache | None = None
+        self, x: Tensor, rotate: Rotary, kept: Tensor | None = None, cache: Caches | None = None
     ) -> Tensor:
         """`kept` is dropout's mask for both branches, [2, tokens, dim]."""
         branch = self.self_attn(self.input_layernorm(x), rotate, cache)
@@ -125,8 +132,8 @@ class Table(Weight):
     def forward(self, ids: Tensor) -> Tensor:
         return self.ops.embedding(self.weight, ids)
 
-    def loss(self, x: Tensor, targets: Tensor) -> Tensor:
-        return self.ops.cross_entropy(x, [self.weight], targets, len(self.weight), UNSLICED)
+    def as_head(self) -> Head:
+        return Head(self.ops, [self.weight], len(self.weight), UNSLICED)
 
 
 class Decoder(nn.Module):
@@ -158,18 +165,16 @@ class Transformer(LanguageModel):
         return name in ("model.embed_tokens.weight", "lm_head.weight")
 
     @property
-    def head(self) -> Any:
-        return self.model.embed_tokens if self.config.tie else self.lm_head
+    def head(self) -> Head:
+        return (self.model.embed_tokens if self.config.tie else self.lm_head).as_head()
 
-    def hidden(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
+    def hidden(self, ids: Tensor, cache: Caches | None = None) -> Tensor:
         """[rows, length] -> [rows × length, dim]."""
-        config, start = self.config, cache.get("length", 0) if cache else 0
+        config, positions = self.config, ids.shape[1] if cache is None else cache.capacity
         x = self.model.embed_tokens(ids.reshape(-1))
         if torch.is_grad_enabled():
             x.requires_grad_()  # a frozen embedding would otherwise hide the first block from `recompute`
-        rotate = self.ops.rotary(
-            start, start + ids.shape[1], config.head_dim, config.rope_theta, x, config.rope_scaling
-        )
+        rotate = self.ops.rotary(0, positions, config.head_dim, config.rope_theta, x, config.rope_scaling)
         for block in self.model.layers:
             # Drawn outside the block, so that recomputing or compiling it cannot change the mask.
             noisy = self.training and config.dropout > 0
@@ -178,19 +183,28 @@ class Transformer(LanguageModel):
                 x = recompute(functools.partial(block, rotate=rotate, kept=kept, cache=None), x)
             else:
                 x = block(x, rotate=rotate, kept=kept, cache=cache)
-        if cache is not None:
-            cache["length"] = start + ids.shape[1]
         return self.model.norm(x)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.ops.linear(self.hidden(ids), self.head.weight).view(*ids.shape, -1)
+        return self.head.logits(self.hidden(ids)).view(*ids.shape, -1)
 
     def loss(self, ids: Tensor, targets: Tensor) -> Tensor:
         """Cross-entropy summed over the targets that are not negative."""
         x, targets = self.hidden(ids), targets.reshape(-1)
-        if self.ops.waits_for_device and 0 < len(counted := (targets >= 0).nonzero()[:, 0]) < len(targets):
-            x, targets = x.index_select(0, counted), targets[counted]  # a prompt needs no logits
+        if (counted := self._counted(targets)) is not None:
+            x, targets = x.index_select(0, counted), targets[counted]
         return self.head.loss(x, targets)
 
-    def extend(self, ids: Tensor, cache: Cache) -> Tensor:
-        return self.ops.linear(self.hidden(ids, cache).view(*ids.shape, -1)[:, -1], self.head.weight)
+    def log_probs(self, ids: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        """Each target's log-probability, in the shape of `targets`, with 0 where one is negative."""
+        x, flat = self.hidden(ids), targets.reshape(-1)
+        if (counted := self._counted(flat)) is None:
+            return self.head.log_probs(x, flat, temperature).view(targets.shape)
+        found = self.head.log_probs(x.index_select(0, counted), flat[counted], temperature)
+        return found.new_zeros(len(flat)).index_copy(0, counted, found).view(targets.shape)
+
+    def _counted(self, targets: Tensor) -> Tensor | None:
+        """The places that need logits, which a prompt's do not. None to compute them all."""
+        if self.ops.waits_for_device and 0 < len(counted := (targets >= 0).nonzero()[:, 0]) < len(targets):
+            return counted
+        return None

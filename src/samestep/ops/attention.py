@@ -11,6 +11,8 @@ from torch import Tensor
 
 # Empty, or Llama 3's factor, its low and high counts of turns, and the context in which those are counted.
 Scaling = tuple[float, ...]
+# A cache is allocated and copied in blocks of this many positions. Inside one, a kernel may keep its own order.
+CACHE_BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,33 @@ class Rotary:
 
     def __call__(self, x: Tensor) -> Tensor:
         return (x * self.cos).addcmul_(x.roll(x.shape[-1] // 2, -1), self.sin)
+
+    def at(self, positions: Tensor) -> "Rotary":
+        return Rotary(self.cos[positions], self.sin[positions])
+
+
+@dataclass(frozen=True, eq=False)
+class Cache:
+    """One layer's keys and values for generation, and where among them the rows of one call belong.
+
+    The rows of a call are equally long, so a short one is padded on the right. Whatever a slot holds beyond a
+    query's position is finite, and is ignored.
+    """
+
+    keys: Tensor  # [slots, key heads, capacity, width], contiguous; after the QK-norm and the rotation
+    values: Tensor  # the same. The capacity is a multiple of CACHE_BLOCK
+    slots: Tensor  # int64 [rows], on the device; no two are the same
+    starts: Tensor  # int64 [rows], on the device: the position of each row's first token
+
+    def positions(self, length: int) -> Tensor:
+        """[rows, length]."""
+        return self.starts[:, None] + torch.arange(length, device=self.starts.device)
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Store a call's [rows, key heads, length, width], and return its rows' whole slots."""
+        place = self.slots[:, None], slice(None), self.positions(keys.shape[2])
+        self.keys[place], self.values[place] = keys.transpose(1, 2), values.transpose(1, 2)
+        return self.keys[self.slots], self.values[self.slots]
 
 
 def stretched(rates: Any, scaling: Scaling) -> Any:
@@ -61,33 +90,38 @@ def rotary(
 
 
 def attention(
-    qkv: Tensor,
-    gains: tuple[Tensor, ...],
-    rotate: Rotary,
-    heads: Heads,
-    past: list[Tensor] | None,
-    flash: bool,
+    qkv: Tensor, gains: tuple[Tensor, ...], rotate: Rotary, heads: Heads, cache: Cache | None, flash: bool
 ) -> Tensor:
-    qk, v = by_head(qkv, rotate).split([heads.queries + heads.keys, heads.keys])
+    length = len(rotate.cos) if cache is None else len(qkv) // len(cache.slots)
+    qk, v = by_head(qkv, length, heads.width).split([heads.queries + heads.keys, heads.keys])
     if gains:
         qk = F.rms_norm(qk, gains[0].shape, None, heads.eps) * gain_by_head(gains, heads)
-    q, k = rotate(qk).split([heads.queries, heads.keys])
-    if past is not None:
-        k, v = past[:] = [torch.cat(pair, 2) for pair in zip(past, (k, v), strict=True)] if past else [k, v]
-    k, v = repeat_heads(k, heads.queries), repeat_heads(v, heads.queries)
-    if flash and q.shape[2] in (1, k.shape[2]):
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1)
+    if cache is None:
+        q, k = rotate(qk).split([heads.queries, heads.keys])
+        mixed = _causal(q, repeat_heads(k, heads.queries), repeat_heads(v, heads.queries), flash)
     else:
-        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        future = causal_mask(q.shape[1], k.shape[1], q.dtype, q.device)
-        weights = torch.baddbmm(future, q, k.mT, alpha=heads.width**-0.5).softmax(-1)
-        mixed = weights.bmm(v).unflatten(0, (heads.queries, -1))
+        positions = cache.positions(length)
+        q, k = rotate.at(positions)(qk).split([heads.queries, heads.keys])
+        k, v = (x.transpose(0, 1) for x in cache.extend(k.transpose(0, 1), v.transpose(0, 1)))
+        seen = torch.arange(k.shape[2], device=k.device) <= positions[:, :, None]
+        k, v = repeat_heads(k, heads.queries), repeat_heads(v, heads.queries)
+        mixed = F.scaled_dot_product_attention(q, k, v, seen)
     return mixed.permute(1, 2, 0, 3).reshape(len(qkv), -1)
 
 
-def by_head(x: Tensor, rotate: Rotary) -> Tensor:
+def _causal(q: Tensor, k: Tensor, v: Tensor, flash: bool) -> Tensor:
+    """Mix the values of whole rows. All are [heads, rows, length, width]."""
+    if flash:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    heads, _, length, width = q.shape
+    q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    future = causal_mask(length, length, q.dtype, q.device)
+    weights = torch.baddbmm(future, q, k.mT, alpha=width**-0.5).softmax(-1)
+    return weights.bmm(v).unflatten(0, (heads, -1))
+
+
+def by_head(x: Tensor, length: int, width: int) -> Tensor:
     """[tokens, heads × width] -> [heads, rows, length, width]."""
-    length, width = rotate.cos.shape
     return x.reshape(len(x) // length, length, -1, width).permute(2, 0, 1, 3).contiguous()
 
 

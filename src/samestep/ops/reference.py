@@ -14,7 +14,7 @@ from torch import Tensor
 from samestep.mesh.partition import BLOCK
 from samestep.mesh.slices import Slices
 from samestep.mesh.tree import Terms
-from samestep.ops.attention import Heads, Rotary, Scaling, attention, rotary
+from samestep.ops.attention import Cache, Heads, Rotary, Scaling, attention, rotary
 
 # Blocks that go through a chain of elementwise operations together. On a CPU five such arrays stay in cache.
 BLOCKS_AT_ONCE = {"cpu": 64, "cuda": 1 << 15}
@@ -44,6 +44,15 @@ class Ops:
     def __init__(self, flash: bool = False) -> None:
         self.flash = flash
 
+    def invariant(self) -> "Ops":
+        """The variant of these ops in which a token's logits and log-prob ignore its neighbours.
+
+        They then depend on the weights and the row's tokens so far, and not on other rows, padding, the cache,
+        `no_grad` or the thread count. Generation, and any objective that generates, builds its model with it.
+        `reference` has no such variant, and returns itself.
+        """
+        return self
+
     # The network. Activations are [tokens, columns].
 
     def embedding(self, table: Tensor, ids: Tensor) -> Tensor:
@@ -64,18 +73,14 @@ class Ops:
         return rotary(start, stop, width, theta, like.dtype, like.device, scaling)
 
     def attention(
-        self,
-        qkv: Tensor,
-        gains: tuple[Tensor, ...],
-        rotate: Rotary,
-        heads: Heads,
-        past: list[Tensor] | None = None,
+        self, qkv: Tensor, gains: tuple[Tensor, ...], rotate: Rotary, heads: Heads, cache: Cache | None = None
     ) -> Tensor:
         """From projected queries, keys and values, side by side, to the heads' mixed values.
 
-        `gains` are the QK-norm's two, or none. `past` collects keys and values, for sampling.
+        `gains` are the QK-norm's two, or none. With a `cache`, the tokens continue its rows and are stored in it,
+        the tables of `rotate` run from position 0 to its capacity, and there is no backward pass.
         """
-        return attention(qkv, gains, rotate, heads, past, self.flash)
+        return attention(qkv, gains, rotate, heads, cache, self.flash)
 
     def swiglu(self, both: Tensor) -> Tensor:
         """From the gate's and the up projection's outputs, side by side."""
@@ -92,6 +97,18 @@ class Ops:
 
     def dropout(self, x: Tensor, kept: Tensor, rate: float) -> Tensor:
         return x * kept / (1 - rate)
+
+    def log_probs(self, logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        """Each row's log-probability of its target under softmax(logits / temperature), in fp32 or more.
+
+        [tokens, vocab] and [tokens] give [tokens], with 0 where the target is negative. The sampler and a trainer
+        both come here, the trainer through `ops/head.py`, which never holds all logits.
+        """
+        wide = _widened(logits)
+        # The maximum comes off first, so that a tiny temperature cannot overflow.
+        scaled = (wide - wide.detach().amax(1, keepdim=True)) * inverse(temperature)
+        chosen = scaled.log_softmax(1).gather(1, targets.clamp(min=0)[:, None])[:, 0]
+        return torch.where(targets >= 0, chosen, 0)
 
     def cross_entropy(
         self, x: Tensor, heads: Sequence[Tensor], targets: Tensor, vocab_size: int, slices: Slices
@@ -175,6 +192,11 @@ class Ops:
 
     def blocks_at_once(self, like: Tensor) -> int:
         return BLOCKS_AT_ONCE["cpu" if like.is_cpu else "cuda"]
+
+
+def inverse(temperature: float) -> float:
+    """What multiplies the logits, within fp32's range. Temperature 0 reports the log-probs of the plain logits."""
+    return min(1 / temperature, 1e30) if temperature else 1.0
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from samestep.mesh.partition import BLOCK
 from samestep.mesh.slices import Slices
-from samestep.ops.attention import Heads, Rotary
+from samestep.ops.attention import Cache, Heads, Rotary
 from samestep.ops.cpu.attention import Attention
 from samestep.ops.cpu.kernels import Linear, RMSNorm, SwiGLU
 from samestep.ops.cpu.vocabulary import CrossEntropy, Embedding
@@ -34,16 +34,11 @@ class CpuOps(Ops):
         return RMSNorm.apply(x, gain, eps) if _by_hand(x) else super().rms_norm(x, gain, eps)
 
     def attention(
-        self,
-        qkv: Tensor,
-        gains: tuple[Tensor, ...],
-        rotate: Rotary,
-        heads: Heads,
-        past: list[Tensor] | None = None,
+        self, qkv: Tensor, gains: tuple[Tensor, ...], rotate: Rotary, heads: Heads, cache: Cache | None = None
     ) -> Tensor:
-        if not self.flash and past is None and _by_hand(qkv):
+        if not self.flash and cache is None and _by_hand(qkv):
             return Attention.apply(qkv, rotate, heads, *gains)
-        return super().attention(qkv, gains, rotate, heads, past)
+        return super().attention(qkv, gains, rotate, heads, cache)
 
     def swiglu(self, both: Tensor) -> Tensor:
         return SwiGLU.apply(both) if _by_hand(both) else super().swiglu(both)

@@ -26,7 +26,7 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, rotate: Rotary, shape: Heads, *gains: Tensor) -> Tensor:
         heads, kv_heads, (length, width) = shape.queries, shape.keys, rotate.cos.shape
-        qk, v = by_head(qkv, rotate).split([heads + kv_heads, kv_heads])
+        qk, v = by_head(qkv, length, width).split([heads + kv_heads, kv_heads])
         normed: tuple[Tensor, ...] = ()
         if gains:
             raw, gain = qk.view(-1, width), gain_by_head(gains, shape)
@@ -50,7 +50,7 @@ class Attention(torch.autograd.Function):
         q, k, v, *saved = ctx.saved_tensors
         rotate, heads, kv_heads = ctx.rotate, ctx.shape.queries, ctx.shape.keys
         length, width = rotate.cos.shape
-        grad_mixed = by_head(grad, rotate).view(q.shape)
+        grad_mixed = by_head(grad, length, width).view(q.shape)
         every = q.new_empty(3, *q.shape)
         grad_q, grad_k, grad_v = every
         # The last band first: it sees every key, so it can write where the others add.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from samestep.mesh.slices import Slices
 from samestep.mesh.tree import Terms
-from samestep.ops.attention import Heads, Rotary, Scaling, rotary
+from samestep.ops.attention import Cache, Heads, Rotary, Scaling, rotary
 from samestep.ops.cuda import sums
 from samestep.ops.cuda.attention import WIDEST_HEAD, Attention
 from samestep.ops.cuda.vocabulary import CrossEntropy, Embedding
@@ -55,19 +55,14 @@ class CudaOps(Ops):
         return tables
 
     def attention(
-        self,
-        qkv: Tensor,
-        gains: tuple[Tensor, ...],
-        rotate: Rotary,
-        heads: Heads,
-        past: list[Tensor] | None = None,
+        self, qkv: Tensor, gains: tuple[Tensor, ...], rotate: Rotary, heads: Heads, cache: Cache | None = None
     ) -> Tensor:
-        if self.flash and past is None and heads.width <= WIDEST_HEAD:
+        if self.flash and cache is None and heads.width <= WIDEST_HEAD:
             q_gain, k_gain = gains or (None, None)
             return Attention.apply(
                 qkv, q_gain, k_gain, rotate.cos, rotate.sin, heads.queries, heads.keys, heads.eps
             )
-        return super().attention(qkv, gains, Rotary(rotate.cos.to(qkv), rotate.sin.to(qkv)), heads, past)
+        return super().attention(qkv, gains, Rotary(rotate.cos.to(qkv), rotate.sin.to(qkv)), heads, cache)
 
     def cross_entropy(
         self, x: Tensor, heads: Sequence[Tensor], targets: Tensor, vocab_size: int, slices: Slices

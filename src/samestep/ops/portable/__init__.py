@@ -11,10 +11,10 @@ from samestep.errors import UsageError
 from samestep.mesh import hardware
 from samestep.mesh.partition import BLOCK
 from samestep.mesh.slices import Slices
-from samestep.ops.attention import Heads, Rotary, Scaling
+from samestep.ops.attention import Cache, Heads, Rotary, Scaling
 from samestep.ops.portable import attention, fusion, layers, loss, noise
 from samestep.ops.portable.arithmetic import SMALLEST_NORMAL, total
-from samestep.ops.reference import Ops, Stretch
+from samestep.ops.reference import Ops, Stretch, inverse
 from samestep.seeds import seed_of
 
 VERSION = 1  # of docs/portable.md. Any change of a bit needs a new one.
@@ -48,14 +48,10 @@ class PortableOps(Ops):
         return attention.rotary(start, stop, width, theta, like.device, scaling)
 
     def attention(
-        self,
-        qkv: Tensor,
-        gains: tuple[Tensor, ...],
-        rotate: Rotary,
-        heads: Heads,
-        past: list[Tensor] | None = None,
+        self, qkv: Tensor, gains: tuple[Tensor, ...], rotate: Rotary, heads: Heads, cache: Cache | None = None
     ) -> Tensor:
-        assert past is None, "sampling uses the other implementations"
+        if cache is not None:
+            return attention.cached(qkv, gains, rotate, heads, cache)
         return attention.Attention.apply(self.fuse, rotate, heads, qkv, *gains)
 
     def swiglu(self, both: Tensor) -> Tensor:
@@ -74,6 +70,9 @@ class PortableOps(Ops):
 
     def dropout(self, x: Tensor, kept: Tensor, rate: float) -> Tensor:
         return x * kept * (1 / (1 - rate))
+
+    def log_probs(self, logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        return loss.LogProbs.apply(logits, targets, inverse(temperature))
 
     def cross_entropy(
         self, x: Tensor, heads: Sequence[Tensor], targets: Tensor, vocab_size: int, slices: Slices

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.ops.attention import Heads, Rotary, Scaling, stretched
+from samestep.ops.attention import Cache, Heads, Rotary, Scaling, stretched
 from samestep.ops.portable.arithmetic import divide, exp, on_grid, total, total_up_to_one
 from samestep.ops.portable.fusion import Fuse, constants, unfused
 from samestep.ops.portable.layers import rms_norm, rms_norm_backward
@@ -41,18 +41,18 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
-def _weights(q: Tensor, k: Tensor) -> Tensor:
-    """[batch, group × queries, keys], where the queries are the last of the keys."""
+def _weights(q: Tensor, k: Tensor, positions: Tensor | None = None) -> Tensor:
+    """[batch, group × queries, keys]. Without `positions`, the queries are the last of the keys."""
     keys = torch.arange(k.shape[1], device=k.device)
-    seen = keys <= keys[-q.shape[2] :, None]
+    seen = keys <= (keys[-q.shape[2] :, None] if positions is None else positions)
     scores = product(q.flatten(1, 2), k.mT).unflatten(1, q.shape[1:3])
     top = torch.where(seen, scores, -torch.inf).amax(-1, keepdim=True)
     terms = torch.where(seen, exp(scores - top), 0.0)
     return (terms * divide(1.0, total_up_to_one(terms))).flatten(1, 2)
 
 
-def _band(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    weights = _weights(q, k)
+def _band(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    weights = _weights(q, k, positions)
     # A grid for each column of the values would depend on later tokens. So each value has its own, and its
     # unit goes into the weights, which are zero for later tokens.
     whole, unit = on_grid(v, -1, BITS)
@@ -122,6 +122,25 @@ def _backward(fuse: Fuse, inputs: int, grad: Tensor, *saved: Any) -> tuple[Tenso
         grad_k, k_terms = rms_norm_backward(grad_k, raw_k, gains[1], k_scale, inverse_width)
         grad_gains = [total(terms.transpose(1, 2).flatten(0, 2), 0)[0] for terms in (q_terms, k_terms)]
     return torch.cat([x.transpose(1, 2) for x in (grad_q, grad_k, grad_v)], 2), *grad_gains
+
+
+def cached(qkv: Tensor, gains: tuple[Tensor, ...], rotate: Rotary, heads: Heads, cache: Cache) -> Tensor:
+    """The forward pass for tokens that continue the rows of `cache`. Its sums are exact, so its bits are the same."""
+    rows, width = len(cache.slots), heads.width
+    positions = cache.positions(length := len(qkv) // rows)
+    eps, inverse_width, inverse_root = constants(qkv.device, heads.eps, 1 / width, 1 / math.sqrt(width))
+    q, k, v = (
+        qkv.reshape(rows, length, -1, width).transpose(1, 2).split([heads.queries, *[heads.keys] * 2], 1)
+    )
+    if gains:
+        q, k = (rms_norm(x, gain, eps, inverse_width)[0] for x, gain in zip((q, k), gains, strict=True))
+    here = rotate.at(positions[:, None])
+    q = (_rotate(q, here.cos, here.sin) * inverse_root).reshape(rows * heads.keys, -1, length, width)
+    k, v = cache.extend(_rotate(k, here.cos, here.sin), v)
+    k, v = (x.flatten(0, 1)[:, : int(positions.max()) + 1] for x in (k, v))
+    positions = positions.repeat_interleave(heads.keys, 0)[:, None, :, None]
+    bands = [_band(q[:, :, band], k, v, positions[:, :, band])[0] for band in _bands(length)]
+    return torch.cat(bands, 2).view(rows, -1, length, width).transpose(1, 2).reshape(len(qkv), -1)
 
 
 class Attention(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Cross-entropy over slices of the vocabulary."""
+"""Cross-entropy over slices of the vocabulary, and log-probs."""
 
 from typing import Any
 
@@ -82,3 +82,22 @@ class CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
         return *[None] * 5, *(None if each is None else each.mul_(grad) for each in grads)
+
+
+class LogProbs(torch.autograd.Function):
+    """Each row's log-probability of its target, from logits times `scale`."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, scale: float) -> Tensor:
+        shifted = (logits - logits.amax(-1, keepdim=True)) * scale
+        terms, targets, ctx.scale = exp(shifted), targets[:, None], scale
+        partition = total_up_to_one(terms)
+        ctx.save_for_backward(terms, partition, targets)
+        return torch.where(targets >= 0, shifted.gather(1, targets.clamp(min=0)) - log(partition), 0.0)[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        terms, partition, targets = ctx.saved_tensors
+        chosen = (torch.arange(terms.shape[1], device=terms.device) == targets).float()
+        factor = torch.where(targets >= 0, grad[:, None] * ctx.scale, 0.0)
+        return (chosen - terms / partition) * factor, None, None

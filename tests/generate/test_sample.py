@@ -8,10 +8,13 @@ from hypothesis import strategies as st
 
 from samestep.data.tokenizer import ByteTokenizer
 from samestep.errors import RunError
-from samestep.models import writer
+from samestep.generate import text
+from samestep.generate.batch import Token, generate
+from samestep.generate.config import SamplingConfig
+from samestep.generate.sampling import draw, weights_of
+from samestep.generate.text import text_of
 from samestep.models.locate import find_model
-from samestep.models.sampling import distribution, generate, text_of
-from samestep.models.sampling_config import SamplingConfig
+from samestep.seeds import seed_of
 
 
 class Scripted(torch.nn.Linear):
@@ -21,8 +24,8 @@ class Scripted(torch.nn.Linear):
         super().__init__(1, 1)
         self.script, self.seq, self.calls = iter(script), seq, []
 
-    def write(self, *args, **options):
-        return generate(self, self, *args, **options)  # it is its own ModelSpec
+    def write(self, prompt, *args, **options):
+        return [token.id for token in generate(self, self, [prompt], *args, **options)]  # it is its own spec
 
     def extend(self, model, ids, cache):
         cache["length"] = cache.get("length", 0) + ids.shape[1]
@@ -35,14 +38,14 @@ def test_the_cache_draws_what_whole_passes_would(which, request):
     saved = find_model(str(request.getfixturevalue(which).folder))
     model = saved.build()
     seq, config = model.config.seq, SamplingConfig(tokens=40, temperature=0.05, seed=3)
-    context, expected, generator = [5, 9, 7], [], torch.Generator().manual_seed(3)
+    context, expected = [5, 9, 7], []
     with torch.no_grad():
-        for _ in range(config.tokens):
-            _, chances = distribution(model(torch.tensor([context]))[0, -1, :256], config)
-            expected.append(int(torch.multinomial(chances, 1, generator=generator)))
+        for place in range(config.tokens):
+            chances = (model(torch.tensor([context]))[0, -1, :256].double() / 0.05).softmax(0)
+            expected.append(int((chances.cumsum(0) <= seed_of(3, "sample", 0, place) / 2**63).sum()))
             context = [*context, expected[-1]]
             context = context[-(seq * 3 // 4) :] if len(context) > seq else context
-    assert list(generate(saved.spec, model, [5, 9, 7], config, 256)) == expected
+    assert [token.id for token in generate(saved.spec, model, [[5, 9, 7]], config, 256)] == expected
 
 
 @pytest.mark.parametrize("seq", [1, 2, 64])
@@ -54,7 +57,7 @@ def test_work_a_token_stays_bounded_past_the_context(seq):
 
 
 def test_the_end_of_text_stops_it_and_spare_rows_are_never_drawn():
-    assert list(Scripted([3, 4, 7, 5]).write([1], SamplingConfig(), 10, stops={2, 7})) == [3, 4]
+    assert list(Scripted([3, 4, 7, 5]).write([1], SamplingConfig(), 10, stops={2, 7})) == [3, 4, 7]
     assert set(Scripted([9] * 200).write([1], SamplingConfig(tokens=200), 4)) == {0, 1, 2, 3}
 
 
@@ -63,8 +66,7 @@ def test_the_end_of_text_stops_it_and_spare_rows_are_never_drawn():
     [
         ({}, {0: 0.1, 1: 0.4, 2: 0.2, 3: 0.3}),
         ({"temperature": 0.5}, {0: 1 / 30, 1: 16 / 30, 2: 4 / 30, 3: 9 / 30}),
-        ({"temperature": 0}, {1: 1}),
-        ({"temperature": 1e-320}, {0: 0, 1: 1, 2: 0, 3: 0}),
+        ({"temperature": 1e-320}, {1: 1}),
         ({"top_k": 2}, {1: 4 / 7, 3: 3 / 7}),
         ({"top_k": 99, "top_p": 0.75}, {1: 4 / 9, 3: 3 / 9, 2: 2 / 9}),
         ({"top_p": 1e-9}, {1: 1}),
@@ -72,13 +74,26 @@ def test_the_end_of_text_stops_it_and_spare_rows_are_never_drawn():
 )
 def test_distribution(options, expected):
     logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
-    ids, chances = distribution(logits, SamplingConfig(**{"temperature": 1} | options))
-    assert dict(zip(ids.tolist(), chances.tolist(), strict=True)) == pytest.approx(expected)
+    config, uniforms = SamplingConfig(**{"temperature": 1} | options), torch.arange(0.5, 6300).double() / 6300
+    shares = draw(logits.expand(6300, 4), uniforms, config).bincount(minlength=4) / 6300
+    assert shares.tolist() == pytest.approx([expected.get(token, 0) for token in range(4)], abs=2e-4)
 
 
-def test_a_diverged_model_is_named():
+@pytest.mark.parametrize("options", [{"top_k": 3}, {"top_p": 0.6}])
+def test_ties_go_to_the_lower_id(options):
+    weights = weights_of(
+        torch.tensor([[0.0, 0, 0, 1, 0], [0, 0, 0, 0, -1]]), SamplingConfig(16, 1, **options)
+    )
+    assert (weights > 0).int().tolist() == [[1, 1, 0, 1, 0], [1, 1, 1, 0, 0]]
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0}, {"top_k": 2}, {"top_p": 0.5}])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_diverged_model_is_named(options, value):
+    model = Scripted([])
+    model.extend = lambda *_: torch.tensor([[0, value, 1]])
     with pytest.raises(RunError, match="diverged"):
-        distribution(torch.tensor([0, torch.nan]), SamplingConfig())
+        model.write([1], SamplingConfig(**options), 3)
 
 
 @given(st.lists(st.binary(max_size=3) | st.text(max_size=3).map(str.encode)).map(b"".join))
@@ -118,7 +133,7 @@ def test_the_equilibrium_model_writes_too(equilibrium_run):
 
 def test_the_model_cannot_steer_the_terminal(equilibrium_run):
     def patch():
-        writer.generate = lambda *_: iter("\x1b[2J\r\x9b\u202eok\n".encode())
+        text.generate = lambda *_: (Token(0, id, 0, False) for id in "\x1b[2J\r\x9b\u202eok\n".encode())
 
     assert command("sample", equilibrium_run.folder, patch=patch).out == "\\x1b[2J\\r\\x9b\\u202eok\n\n"
 

@@ -1,27 +1,30 @@
 """A saved model made ready to write: it knows its start and stop tokens and its context."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
 from samestep.errors import UsageError
+from samestep.generate.batch import generate
+from samestep.generate.config import SamplingConfig
 from samestep.mesh import hardware
 from samestep.models import hf_files
 from samestep.models.locate import tokenizer_of
-from samestep.models.sampling import generate, text_of
-from samestep.models.sampling_config import SamplingConfig
 from samestep.models.saved import SavedModel
+from samestep.ops.choose import choose_ops, usable_ops
 
 PARAMETERS_A_THREAD = 5_000_000  # with fewer, waking a thread costs more than it saves
 
 
-class Writer:
+class TextGenerator:
     def __init__(self, saved: SavedModel, device_type: str) -> None:
-        saved = saved.merged()
+        if not saved.spec.tuned:  # ours keeps an adapter apart, as in training, since merging rounds
+            saved = saved.merged()
         self.tokenizer, self.files, self.spec = tokenizer_of(saved), saved.hf_files, saved.at_full_context()
         self.stops = {*hf_files.special_ids(self.files, "eos_token_id"), self.tokenizer.eos_id}
         device = torch.device("cuda:0" if hardware.device_type(device_type) == "cuda" else "cpu")
-        self.model = saved.build().to(device)
+        name = usable_ops(saved.recipe.get("ops") or "tuned", device.type)
+        self.model = saved.build(choose_ops(name, device.type, flash=True).invariant()).to(device)
         useful = sum(parameter.numel() for parameter in self.model.parameters()) // PARAMETERS_A_THREAD
         hardware.pin(device, max(1, min(hardware.cores(), useful)))
 
@@ -41,8 +44,28 @@ class Writer:
 
     def write(self, prompt: Sequence[int], config: SamplingConfig) -> Iterator[str]:
         """The text that follows `prompt`, in pieces as it is drawn."""
-        ids = generate(self.spec, self.model, prompt, config, self.tokenizer.vocab_size, self.stops)
+        tokens = generate(self.spec, self.model, [prompt], config, self.tokenizer.vocab_size, self.stops)
+        ids = (token.id for token in tokens if token.id not in self.stops)
         return text_of(ids, prompt, self.tokenizer.decode)
+
+
+def text_of(ids: Iterable[int], prompt: Sequence[int], decode: Callable[[list[int]], str]) -> Iterator[str]:
+    """The text that `ids` add to the prompt's, in pieces that never end inside a character."""
+    # A token's spelling can depend on the one before it, so the last finished piece is decoded again.
+    window, finished = list(prompt), len(prompt)
+    shown = len(decode(window))
+    for token in ids:
+        window.append(token)
+        text = decode(window)
+        whole = text.rstrip("\ufffd")
+        if len(whole) > shown:
+            yield whole[shown:]
+            shown = len(whole)
+            if whole == text:
+                window = window[finished:]
+                finished, shown = len(window), len(decode(window))
+    if rest := decode(window)[shown:]:
+        yield rest
 
 
 def until(pieces: Iterable[str], ending: str) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""Generation: the key-value cache, drawing tokens, batches of rows, and text."""
