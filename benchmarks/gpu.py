@@ -1,6 +1,6 @@
-"""On one GPU: check that no layout changes the hash, then race a plain GPT with nanoGPT's GPU settings.
+"""On one GPU: race a compiled GPT with nanoGPT's GPU settings.
 
-python benchmarks/gpu.py tinyshakespeare.txt [--only hashes small baby medium gpt2] [--flags "..."]
+python benchmarks/gpu.py tinyshakespeare.txt [--only small baby medium gpt2] [--flags "..."]
 
 Contenders compile side by side, and then take turns with the GPU to themselves.
 """
@@ -14,7 +14,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,32 +43,6 @@ SHAPES = {
     "gpt2": Shape(12, 768, 12, 1024, 128, "--vocab-size 50257", 50304, 32, 3),
 }
 ROUNDS, WARM_UP = 3, 5
-RECIPE = "--tokenizer char --layers 2 --batch 28 --micro-batch 4 --steps 8 --dropout 0.1 --val-tokens 5000"
-LAYOUTS = {
-    "one rank": ["--ranks 1"],
-    "again, with a cold compiler cache": ["--ranks 1"],
-    "--no-graphs --recompute": ["--ranks 1 --no-graphs --recompute"],
-    "2 ranks": ["--ranks 2"],
-    "3 ranks, --zero 3": ["--ranks 3 --zero 3"],
-    "stopped, and resumed with --recompute": ["--ranks 1 --stop-after 3", "--resume --recompute"],
-}
-
-
-def check_hashes(corpus: Path) -> bool:
-    def train(commands: list[str]) -> str:
-        with tempfile.TemporaryDirectory() as folder:
-            cold = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
-            for flags in commands:
-                command = f"-m samestep train --device cuda {RECIPE} {flags}".split()
-                command = [sys.executable, *command, corpus, "--out", f"{folder}/run"]
-                subprocess.run(command, env=os.environ | cold, stdout=subprocess.DEVNULL, check=True)
-            return json.loads(Path(folder, "run", "summary.json").read_text())["weights_sha256"]
-
-    with ThreadPoolExecutor(len(LAYOUTS)) as pool:
-        hashes = list(pool.map(train, LAYOUTS.values()))
-    for name, digest in zip(LAYOUTS, hashes, strict=True):
-        print(f"{digest[:16]}  {name}", flush=True)
-    return len(set(hashes)) == 1
 
 
 def turn_taker(shape: Shape) -> Callable[[int], None]:
@@ -162,15 +135,13 @@ def race(corpus: Path, names: list[str], flags: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("corpus", type=Path)
-    parser.add_argument("--only", nargs="+", choices=["hashes", *SHAPES], default=["hashes", *SHAPES])
+    parser.add_argument("--only", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--flags", default="", help="more flags for samestep")
     parser.add_argument("--be", choices=("ours", "baseline"), help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.be:
         {"ours": ours, "baseline": baseline}[args.be](args.corpus, SHAPES[args.only[0]], args.flags)
-    elif "hashes" in args.only and not check_hashes(args.corpus):
-        sys.exit("the hashes differ")
-    elif shapes := [name for name in args.only if name in SHAPES]:
+    else:
         roomy = torch.cuda.get_device_properties(0).total_memory > 75 * 2**30
-        for names in [shapes] if roomy else [[name] for name in shapes]:
+        for names in [args.only] if roomy else [[name] for name in args.only]:
             race(args.corpus, names, args.flags)

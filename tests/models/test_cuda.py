@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from helpers import command
 from test_cuda import gpus, side_by_side, train  # noqa: F401
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -32,3 +33,20 @@ def test_an_adapter_on_the_tuned_kernels(gpus, run, corpus, tmp_path, ragged):  
     assert eager.bits == graphed.bits
     for name in ("loss", "grad_norm"):
         assert eager.rows[-1][name] == pytest.approx(on_cpu.rows[-1][name], rel=0.05)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_fine_tuning_a_model_of_transformers_on_conversations(gpus, run, tmp_path, family):  # noqa: F811
+    """A Llama runs as our own transformer, and GPT-2 as the library's class."""
+    transformers = pytest.importorskip("transformers")
+    assert command("export", run.folder, tmp_path / "base").status == 0  # for its tokenizer
+    shape = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 320}
+    config = transformers.AutoConfig.for_model(family, **shape, bos_token_id=None, eos_token_id=None)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
+    flags = (f"{EXAMPLES}/pirate.jsonl --chat-template plain --batch 4 --micro-batch 2 --steps 4", "--lora 2")
+    flags = (*flags, "--init", tmp_path / "base")
+    alone, stopped = side_by_side(
+        (tmp_path / "alone", *flags, "--ranks 1"),
+        (tmp_path / "moved", *flags, "--ranks 2 --zero 3 --stop-after 2"),
+    )
+    assert train(stopped.folder, "--resume --ranks 1").bits == alone.bits

@@ -15,6 +15,7 @@ from samestep.mesh.tree import Terms
 from samestep.ops.attention import Cache, Heads, Rotary, Scaling, rotary
 from samestep.ops.cuda import sums
 from samestep.ops.cuda.attention import WIDEST_HEAD, Attention
+from samestep.ops.cuda.linear import Linear
 from samestep.ops.cuda.vocabulary import CrossEntropy, Embedding
 from samestep.ops.reference import Ops, Stretch
 
@@ -45,6 +46,9 @@ class CudaOps(Ops):
 
     def embedding(self, table: Tensor, ids: Tensor) -> Tensor:
         return Embedding.apply(table, ids)
+
+    def linear(self, x: Tensor, *weights: Tensor) -> Tensor:
+        return Linear.apply(x, *weights) if len(weights) > 1 else super().linear(x, *weights)
 
     def rotary(
         self, start: int, stop: int, width: int, theta: float, like: Tensor, scaling: Scaling = ()
