@@ -5,8 +5,17 @@ import hashlib
 import itertools
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+
+def cache_folder() -> Path:
+    """Where samestep keeps what it can make again: tokens, converted models and compiled kernels."""
+    if chosen := os.environ.get("SAMESTEP_CACHE"):
+        return Path(os.path.abspath(os.path.expanduser(chosen)))
+    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.path.abspath(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default)), "samestep")
 
 
 def sync(path: Path) -> None:

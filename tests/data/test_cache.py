@@ -13,10 +13,11 @@ from data.samples import TEXT, numbered_words, trained, write
 from samestep.data import cache, decode, train_tokenizer
 from samestep.data.tokenizer import ByteTokenizer, Tokenizer
 from samestep.errors import RunError, UsageError
+from samestep.files import cache_folder
 
 
 def cache_files(pattern):
-    return sorted(cache.folder().rglob(pattern))
+    return sorted(cache_folder().rglob(pattern))
 
 
 @pytest.mark.parametrize(
@@ -185,7 +186,7 @@ def test_a_token_file_is_read_once_and_never_copied(corpus_of, monkeypatch):
     monkeypatch.setattr(os, "pread", lambda *args: read.append(args[1]) or pread(*args))
     write("t/0.bin", b"\x01\x00" * 3000), write("t/1.bin", b"\x02\x00" * 2000)
     assert len(corpus_of("t").tokens) == 5000
-    assert sum(read) == 10_000 and not cache.folder().exists()
+    assert sum(read) == 10_000 and not cache_folder().exists()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -7,7 +7,6 @@ import contextlib
 import hashlib
 import json
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,7 @@ import numpy as np
 
 from samestep.data.tokens import IdFile, Stamp, stamp_of
 from samestep.errors import UsageError
-from samestep.files import replacing
+from samestep.files import cache_folder, replacing
 
 # Raise this whenever the layout changes, or the same files would give other ids.
 FORMAT = 1
@@ -40,15 +39,8 @@ def dtype_for(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
 
 
-def folder() -> Path:
-    if chosen := os.environ.get("SAMESTEP_CACHE"):
-        return Path(os.path.abspath(os.path.expanduser(chosen)))
-    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(os.path.abspath(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default)), "samestep")
-
-
 def entries() -> Path:
-    return folder() / f"tokens-v{FORMAT}"
+    return cache_folder() / f"tokens-v{FORMAT}"
 
 
 def path_for(*key: object) -> Path:
@@ -112,7 +104,7 @@ def fetch(path: Path, build: Callable[[], Entry], notify: Callable[[str], None])
             return build()
     except OSError as error:
         raise UsageError(
-            f"cannot write the token cache in {folder()}: {error.strerror or error}. "
+            f"cannot write the token cache in {cache_folder()}: {error.strerror or error}. "
             "Set SAMESTEP_CACHE to a writable folder with enough space."
         ) from None
 

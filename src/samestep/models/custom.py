@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from samestep.data import cache as token_cache
 from samestep.errors import UsageError
+from samestep.files import cache_folder
 from samestep.models import foreign, spill, user_code
 from samestep.models.spec import FirstWeights, ModelSpec, Options, Settings
 
@@ -114,7 +114,7 @@ class CustomSpec(foreign.ForeignSpec):
         return model
 
     def network(self, options: Options) -> tuple[nn.Module, FirstWeights]:
-        with spill.Spill(token_cache.folder()) if options.sharded else contextlib.nullcontext():
+        with spill.Spill(cache_folder()) if options.sharded else contextlib.nullcontext():
             model = self._construct()
         values = {name: parameter.detach() for name, parameter in model.named_parameters()}
         if options.trial and sum(value.numel() for value in values.values()) <= TRIED_PARAMETERS:

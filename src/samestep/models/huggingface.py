@@ -13,10 +13,10 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 from samestep.checkpoint.model_file import write_weights
-from samestep.data import cache as token_cache
 from samestep.data.chat_template import import_transformers
 from samestep.engine.objective import IGNORE
 from samestep.errors import UsageError
+from samestep.files import cache_folder
 from samestep.mesh.hardware import one_thread
 from samestep.models import foreign
 from samestep.models.spec import Cache, FirstWeights, ModelSpec, Options, Settings
@@ -165,7 +165,7 @@ def convert(spec: HuggingFaceSpec, folder: Path, name: str) -> Path:
         for file in sorted(folder.glob("*"))
     ]
     key = hashlib.sha256(repr((transformers.__version__, stamps)).encode()).hexdigest()
-    path = token_cache.folder() / "models" / f"{key}.safetensors"
+    path = cache_folder() / "models" / f"{key}.safetensors"
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):  # under torchrun every rank comes here
         if not path.is_file():

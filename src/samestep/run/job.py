@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from samestep.data import cache
 from samestep.errors import flag
+from samestep.files import cache_folder
 from samestep.mesh import hardware
 from samestep.mesh.launch import RankFailed, launch
 from samestep.mesh.mesh import Mesh, connect
@@ -29,8 +29,8 @@ def connect_for(spec: RunSpec) -> contextlib.AbstractContextManager[Mesh]:
     if spec.device == "cuda":
         hardware.forbid_tf32()
     # By default torch keeps compiled kernels in the temporary folder, which a restart or a new job empties.
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache.folder() / "compiled"))
-    os.environ.setdefault("TRITON_CACHE_DIR", str(cache.folder() / "compiled" / "triton"))
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))
+    os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "compiled" / "triton"))
     return connect(
         spec.device,
         tp=layout.tp,
