@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="--compile needs
     ],
 )
 def test_compiled_runs_have_the_same_bits_on_any_layout(tmp_path, corpus, recipe, layout):
-    recipe = (corpus, TINY, "--dropout 0.1", recipe)
+    recipe = (corpus, TINY, "--dropout 0.1 --ops reference", recipe)
     alone = train(tmp_path / "alone", *recipe, "--compile --ranks 1")
     assert train(tmp_path / "spread", *recipe, "--compile", layout).bits == alone.bits
     assert on_two_then_three_ranks(tmp_path / "moved", *recipe, "--compile").bits == alone.bits

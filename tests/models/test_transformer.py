@@ -69,7 +69,6 @@ def test_bf16_gradients_are_close_to_fp32():
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 def test_cross_entropy_in_chunks(monkeypatch, dtype, tolerance):
     monkeypatch.setattr(vocabulary, "CHUNK_ELEMENTS", 700)
-    monkeypatch.setattr(vocabulary, "CACHE_ELEMENTS", 300)
     monkeypatch.setattr(vocabulary, "HEAD_ROWS", 40)
     torch.manual_seed(0)
     x, head = (torch.randn(rows, 8).to(dtype).requires_grad_() for rows in (37, 101))

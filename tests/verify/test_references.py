@@ -9,7 +9,7 @@ from helpers import TINY
 from samestep.cli.flags import Sources, parse_training
 from samestep.engine.reducer import Reducer
 from samestep.mesh.partition import BLOCK
-from samestep.ops.cpu import Attention, CrossEntropy, Embedding, kernels
+from samestep.ops.cpu import CrossEntropy, Embedding, attention, layers, products
 from samestep.optim import lamb, muon
 from samestep.optim.update import Update
 from samestep.run import trainer
@@ -80,7 +80,7 @@ def test_a_small_wrong_factor_is_caught(corpus, monkeypatch, flags, owner, name,
 
 
 @pytest.mark.parametrize(
-    "kernel", [kernels.SwiGLU, kernels.RMSNorm, kernels.Linear, Attention, Embedding, CrossEntropy]
+    "kernel", [layers.SwiGLU, layers.RMSNorm, products.Linear, attention.Attention, Embedding, CrossEntropy]
 )
 def test_a_tuned_kernel_whose_backward_pass_is_negated_is_caught(corpus, monkeypatch, kernel):
     right = kernel.backward

@@ -11,7 +11,7 @@ from samestep.mesh import hardware
 from samestep.mesh.rendezvous import current_job
 from samestep.models.config import divisors
 from samestep.models.kinds import KINDS, OWN_SECTIONS, spec_class
-from samestep.ops.choose import missing_compiler
+from samestep.ops.choose import missing_compiler, missing_kernels
 
 # Tokens in a default micro-batch: at most, and at least while more ranks could use one; and how many ranks.
 MICRO_BATCH = {"cpu": (1024, 512, 4), "cuda": (16384, 4096, 8), "portable": (4096, 512, 4)}
@@ -58,17 +58,17 @@ def _kernels(config: TrainConfig, device: str, warn: Callable[[str], None]) -> t
     ops, compiled, missing = config.kernels.ops, config.kernels.compile, missing_compiler(device)
     if missing and compiled:
         raise UsageError(f"--compile needs a compiler, and {missing}, or leave --compile out")
-    if missing and device == "cuda":
+    own_network = spec_class(config.kind).tuned
+    if ops in (None, "tuned") and (needed := missing_kernels(device, own_network)):
         if ops == "tuned":
-            raise UsageError(
-                f"--ops tuned needs a C compiler on a GPU, and {missing}, or use --ops reference"
-            )
-        if ops is None:
-            warn(f"running on torch's own kernels, which are slower: ours need a C compiler, and {missing}")
-            ops = "reference"
+            raise UsageError(f"--ops tuned needs {needed}, or use --ops reference")
+        warn(f"running on torch's own kernels, which are slower: ours need {needed}")
+        ops = "reference"
+    if compiled and own_network and device == "cpu" and ops in (None, "tuned"):
+        warn("--compile has nothing to do here: on a CPU the kernels of --ops tuned are fused already")
     # The equilibrium solvers' CUDA graphs have not run on a GPU, so they are taken only when asked for.
     ops = ops or ("reference" if device == "cuda" and not spec_class(config.kind).backpropagates else "tuned")
-    usual = device == "cuda" and ops != "reference" and spec_class(config.kind).tuned and not missing
+    usual = device == "cuda" and ops != "reference" and own_network and not missing
     return ops, usual if compiled is None else compiled
 
 

@@ -23,7 +23,7 @@ class TextGenerator:
         self.tokenizer, self.files, self.spec = tokenizer_of(saved), saved.hf_files, saved.at_full_context()
         self.stops = {*hf_files.special_ids(self.files, "eos_token_id"), self.tokenizer.eos_id}
         device = torch.device("cuda:0" if hardware.device_type(device_type) == "cuda" else "cpu")
-        name = usable_ops(saved.recipe.get("ops") or "tuned", device.type)
+        name = usable_ops(saved.recipe.get("ops") or "tuned", device.type, saved.spec.tuned)
         self.model = saved.build(choose_ops(name, device.type, flash=True).invariant()).to(device)
         useful = sum(parameter.numel() for parameter in self.model.parameters()) // PARAMETERS_A_THREAD
         hardware.pin(device, max(1, min(hardware.cores(), useful)))

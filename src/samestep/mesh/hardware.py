@@ -19,7 +19,7 @@ from torch import Tensor
 from samestep.errors import UsageError
 
 # Raised, for a type of device, by any commit whose kernels round differently. Release 7a89e27 recorded none: it is 1.
-ARITHMETIC = {"cpu": 1, "cuda": 2}
+ARITHMETIC = {"cpu": 2, "cuda": 2}
 
 # What a fact was in the releases that did not record it, where that is known.
 UNRECORDED = {"arithmetic": 1}

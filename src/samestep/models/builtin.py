@@ -56,13 +56,14 @@ class BuiltinSpec(ModelSpec):
         sliced.keep_slices(model, slices)
 
     def objective(self, model: Transformer, settings: Settings) -> Objective:
-        if settings.get("compile") and settings["ops"] != "portable":  # which compiles its own operations
+        if settings.get("compile") and model.ops.gains_from_compiling:
             compile_blocks(model, sliced=settings["slices"] != 1)
         return Backprop(model)
 
     def activations(self, tokens: int, settings: Settings, device: str) -> int:
         config, tp = self.config, settings["tp"]
-        scores = 0 if settings["flash"] else config.heads * config.seq
+        fused = settings["flash"] or (device == "cpu" and settings["ops"] == "tuned")
+        scores = 0 if fused else config.heads * config.seq
         cut = (4 * config.heads + 4 * config.kv_heads) * config.head_dim + scores + 4 * config.ffn
         block = 6 * config.dim + cut // tp
         kept = (

@@ -40,6 +40,8 @@ class Ops:
     """Whether AdamW should call torch's own kernel instead of `update`."""
     waits_for_device = True
     """False if no method reads a value back to the host, so that a step can be a CUDA graph."""
+    gains_from_compiling = True
+    """False if the operations are fused already, or compile themselves: `--compile` then leaves blocks alone."""
 
     def __init__(self, flash: bool = False) -> None:
         self.flash = flash

@@ -99,7 +99,7 @@ def _load(task: Task, device: torch.device) -> Objective:
     """The whole model, sliced and laid out as a trainer's, but with no gradients or optimizer."""
     saved = task.saved
     slices = saved.recipe.get("slices") or 1
-    name = usable_ops(saved.recipe.get("ops", "tuned"), device.type)
+    name = usable_ops(saved.recipe.get("ops", "tuned"), device.type, saved.spec.tuned)
     ops = choose_ops(name, device.type, saved.recipe.get("flash", True))
     module, first = saved.spec.build(Options(ops))
     weights, dtype = saved.weights(first), torch.bfloat16 if task.bf16 else torch.float32

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from samestep.ops.cpu.kernels import product
+from samestep.ops.cpu.products import vendor_product
 
 NORM_EPS = 1e-5
 ROTARY_BASE = 10_000.0
@@ -82,7 +82,7 @@ def project(x: Tensor, matrix: Tensor) -> Tensor:
     """x @ matrix. The faster library has no derivative, and its set-up outweighs a small product."""
     if x.requires_grad or matrix.requires_grad or x.numel() * matrix.shape[1] < 2**20:
         return x @ matrix
-    return product(x.flatten(0, -2), matrix).view(*x.shape[:-1], -1)
+    return vendor_product(x.flatten(0, -2), matrix).view(*x.shape[:-1], -1)
 
 
 def inverse_rms(x: Tensor) -> Tensor:

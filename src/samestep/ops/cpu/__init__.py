@@ -1,4 +1,4 @@
-"""`--ops tuned` on a CPU, where autograd's bookkeeping and copies cost as much as the arithmetic."""
+"""`--ops tuned` on a CPU: the C++ kernels of csrc/, in which a token ignores its neighbours."""
 
 from collections.abc import Sequence
 
@@ -7,46 +7,84 @@ from torch import Tensor
 
 from samestep.mesh.partition import BLOCK
 from samestep.mesh.slices import Slices
-from samestep.ops.attention import Cache, Heads, Rotary
-from samestep.ops.cpu.attention import Attention
-from samestep.ops.cpu.kernels import Linear, RMSNorm, SwiGLU
-from samestep.ops.cpu.vocabulary import CrossEntropy, Embedding
-from samestep.ops.reference import BLOCKS_AT_ONCE, Ops
+from samestep.ops.attention import Cache, Heads, Rotary, Scaling, rotary
+from samestep.ops.cpu import attention, layers, products
+from samestep.ops.cpu.vocabulary import CrossEntropy, Embedding, LogProbs
+from samestep.ops.reference import BLOCKS_AT_ONCE, Ops, inverse
 
 
-def _by_hand(x: Tensor) -> bool:
-    """The compiler fuses the plain formulas itself, and the hand-written ones keep their norms in fp32."""
-    return x.dtype != torch.float64 and not torch.compiler.is_compiling()
+def _has_kernel(x: Tensor) -> bool:
+    """Other types and devices, and a model that its user compiles, take the reference's formulas."""
+    return (
+        (x.dtype is torch.float32 or x.dtype is torch.bfloat16)
+        and x.is_cpu
+        and not torch.compiler.is_compiling()
+    )
 
 
 class CpuOps(Ops):
-    """Each operation is one autograd node with a hand-written backward pass. A large embedding's gradient is sparse."""
+    """Each operation is one kernel and one autograd node. A large embedding's gradient is sparse.
+
+    Where the processor has bf16 instructions, bf16 products are the vendor's unless `own_products` is set.
+    """
 
     fused_adamw = True
+    gains_from_compiling = False
+
+    def __init__(self, flash: bool = False, own_products: bool = False) -> None:
+        super().__init__(flash)
+        self.own_products = own_products
+
+    def invariant(self) -> Ops:
+        return self if self.own_products else CpuOps(self.flash, own_products=True)
 
     def embedding(self, table: Tensor, ids: Tensor) -> Tensor:
-        return Embedding.apply(table, ids)
+        return Embedding.apply(table, ids) if torch.is_grad_enabled() else table.index_select(0, ids)
 
     def linear(self, x: Tensor, *weights: Tensor) -> Tensor:
-        return Linear.apply(x, *weights) if _by_hand(x) else super().linear(x, *weights)
+        if not _has_kernel(x):
+            return super().linear(x, *weights)
+        if torch.is_grad_enabled():
+            return products.Linear.apply(x, self.own_products, *weights)
+        return products.linear(x, weights, self.own_products)
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-        return RMSNorm.apply(x, gain, eps) if _by_hand(x) else super().rms_norm(x, gain, eps)
+        if not _has_kernel(x):
+            return super().rms_norm(x, gain, eps)
+        return (layers.RMSNorm.apply if torch.is_grad_enabled() else layers.rms_norm)(x, gain, eps)
+
+    def rotary(
+        self, start: int, stop: int, width: int, theta: float, like: Tensor, scaling: Scaling = ()
+    ) -> Rotary:
+        dtype = torch.float32 if _has_kernel(like) else like.dtype
+        return rotary(start, stop, width, theta, dtype, like.device, scaling)
 
     def attention(
         self, qkv: Tensor, gains: tuple[Tensor, ...], rotate: Rotary, heads: Heads, cache: Cache | None = None
     ) -> Tensor:
-        if not self.flash and cache is None and _by_hand(qkv):
-            return Attention.apply(qkv, rotate, heads, *gains)
-        return super().attention(qkv, gains, rotate, heads, cache)
+        if not _has_kernel(qkv):
+            return super().attention(qkv, gains, rotate, heads, cache)
+        if torch.is_grad_enabled() and cache is None:
+            return attention.Attention.apply(qkv, rotate, heads, *gains)
+        return attention.attend(qkv, gains, rotate, heads, cache)
 
     def swiglu(self, both: Tensor) -> Tensor:
-        return SwiGLU.apply(both) if _by_hand(both) else super().swiglu(both)
+        if not _has_kernel(both):
+            return super().swiglu(both)
+        return (layers.SwiGLU.apply if torch.is_grad_enabled() else layers.swiglu)(both)
+
+    def log_probs(self, logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        if not _has_kernel(logits):
+            return super().log_probs(logits, targets, temperature)
+        return LogProbs.apply(logits, targets, inverse(temperature))
 
     def cross_entropy(
         self, x: Tensor, heads: Sequence[Tensor], targets: Tensor, vocab_size: int, slices: Slices
     ) -> Tensor:
-        return CrossEntropy.apply(x, targets, vocab_size, slices, torch.is_grad_enabled(), *heads)
+        if not _has_kernel(x):
+            return super().cross_entropy(x, heads, targets, vocab_size, slices)
+        learning = torch.is_grad_enabled()
+        return CrossEntropy.apply(x, targets, vocab_size, slices, self.own_products, learning, *heads)
 
     def block_squares(self, flat: Tensor, dtype: torch.dtype) -> Tensor:
         blocks = flat.view(-1, BLOCK)

@@ -1,4 +1,4 @@
-"""Both ends of the vocabulary: the embedding, and the output head fused with the loss."""
+"""Both ends of the vocabulary: the embedding, log-probs, and the output head fused with the loss."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from samestep.mesh.slices import Slices
-from samestep.ops.cpu.kernels import product
+from samestep.mesh.tree import split_evenly
+from samestep.ops.cpu.library import kernels, settings
+from samestep.ops.cpu.products import linear, vendor_product
 
-# Logits alive at once, and how many of them go through softmax together, to stay in cache.
-CHUNK_ELEMENTS = 1 << 25
-CACHE_ELEMENTS = 1 << 17
-# A bf16 product keeps an fp32 copy of its result, so the head's gradient goes this many ids at a time.
+CHUNK_ELEMENTS = 1 << 25  # logits alive at once
+# The vendor's bf16 product keeps an fp32 copy of its result, so the head's gradient goes this many ids at a time.
 HEAD_ROWS = 2048
 
 
@@ -37,22 +37,65 @@ class Embedding(torch.autograd.Function):
         return sparse, None
 
 
-def _softmax_(logits: Tensor) -> Tensor:
-    """Turn logits into probabilities in place, and return their log-sum-exp, [tokens], in fp32 or more."""
-    dtype = torch.promote_types(logits.dtype, torch.float32)
-    sums = []
-    for rows in logits.split(max(1, CACHE_ELEMENTS // logits.shape[1])):
-        wide = rows.to(dtype)
-        probabilities = wide.softmax(-1)
-        sums.append(wide.amax(-1) - probabilities.amax(-1).log())
-        rows.copy_(probabilities)
-    return torch.cat(sums)
+def _softmax_facts(logits: Tensor, targets: Tensor, scale: float) -> Tensor:
+    """Fp32 [3, tokens]: the top logit, the log of the sum of exp((logit - top) × scale), and the target's log-prob.
+
+    A target that is no column of `logits` has a log-prob of 0. Both tensors are contiguous.
+    """
+    if targets.shape != logits.shape[:1] or targets.dtype is not torch.int64 or not targets.is_cpu:
+        raise RuntimeError(
+            f"expected {len(logits)} int64 targets on the CPU, but got {targets.type()}{targets.shape}"
+        )
+    facts = logits.new_empty((3, len(logits)), dtype=torch.float32)
+    addresses = (each.data_ptr() for each in (logits, targets, facts))
+    kernels().log_probs(*addresses, *logits.shape, scale, *settings(logits))
+    return facts
+
+
+def _logits_gradient(
+    logits: Tensor, targets: Tensor, facts: Tensor, weights: Tensor, scale: float, out: Tensor
+) -> Tensor:
+    """The gradient of the sum of fp32 `weights` × log-probs. `out` may be `logits`."""
+    addresses = (each.data_ptr() for each in (logits, targets, facts, weights, out))
+    kernels().log_probs_backward(*addresses, *logits.shape, scale, *settings(logits))
+    return out
+
+
+class LogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, scale: float) -> Tensor:
+        if (targets >= logits.shape[1]).any():
+            raise IndexError(f"target {int(targets.max())} is outside a vocabulary of {logits.shape[1]}")
+        logits, targets, ctx.scale = logits.contiguous(), targets.contiguous(), scale
+        facts = _softmax_facts(logits, targets, scale)
+        ctx.save_for_backward(logits, targets, facts)
+        return facts[2].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        logits, targets, facts = ctx.saved_tensors
+        weights = torch.where(targets >= 0, grad, 0)
+        return (
+            _logits_gradient(logits, targets, facts, weights, ctx.scale, torch.empty_like(logits)),
+            None,
+            None,
+        )
+
+
+def _over_slices(held: list[Tensor], targets: Tensor, vocab_size: int, slices: Slices) -> Tensor:
+    """Collective: the targets' log-probs. The sums in the facts of each slice `held` become the whole vocabulary's."""
+    tops, log_sums, within = slices.stack(held).unbind(1)  # each [slices, tokens]
+    shares = (tops - tops.amax(0) + log_sums).log_softmax(0)  # the log of each slice's probability
+    for facts, index in zip(held, slices.held, strict=True):
+        facts[1] -= shares[index]
+    starts, stops = torch.tensor(split_evenly(vocab_size, slices.count)).T[:, :, None]
+    return torch.where((starts <= targets) & (targets < stops), within + shares, 0).sum(0)
 
 
 def _head_gradient(grad: Tensor, x: Tensor, so_far: Tensor | None) -> Tensor:
     """[ids, dim] from [tokens, ids] and [tokens, dim], added to that of the chunks so far."""
     if grad.dtype == torch.float32:
-        return product(grad.t(), x) if so_far is None else so_far.add_(product(grad.t(), x))
+        return vendor_product(grad.t(), x) if so_far is None else so_far.add_(vendor_product(grad.t(), x))
     total = x.new_empty(grad.shape[1], x.shape[1]) if so_far is None else so_far
     for rows, columns in zip(total.split(HEAD_ROWS), grad.split(HEAD_ROWS, 1), strict=True):
         torch.mm(columns.t(), x, out=rows) if so_far is None else rows.addmm_(columns.t(), x)
@@ -64,44 +107,41 @@ class CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, targets: Tensor, vocab_size: int, slices: Slices, learning: bool, *heads: Tensor
+        ctx: Any,
+        x: Tensor,
+        targets: Tensor,
+        vocab_size: int,
+        slices: Slices,
+        own_products: bool,
+        learning: bool,
+        *heads: Tensor,
     ) -> Tensor:
         chunks = -(-len(x) * vocab_size // CHUNK_ELEMENTS)
-        starts = slices.starts(vocab_size)
-        losses, grad_x = [], []
+        log_probs, grad_x = [], []
         grad_heads: list[Tensor | None] = [None] * len(heads)
         for tokens, wanted in zip(x.chunk(chunks), targets.chunk(chunks), strict=True):
-            counted = wanted >= 0
-            held = []
-            for start, head in zip(starts, heads, strict=True):
-                logits = product(tokens, head.t())  # [tokens, ids of this slice]
-                here = (wanted >= start) & (wanted < start + len(head))
-                # Indexing, since the CPU's scatter makes an fp32 copy of all the bf16 logits.
-                place = torch.arange(len(tokens)), (wanted - start).clamp(0, len(head) - 1)
-                held.append((logits, here, place, logits[place], _softmax_(logits)))
-            every = slices.stack([torch.stack([score * here, lse]) for _, here, _, score, lse in held])
-            total = every[:, 1].logsumexp(0)
-            losses.append((total - every[:, 0].sum(0)) * counted)
-            if not learning:
-                continue
-            pieces = []
-            for index, (grad, here, place, score, lse) in enumerate(held):
-                if len(every) > 1:
-                    grad.mul_((lse - total).exp()[:, None])
-                # p - 1 from the fp32 figures: in bf16 it would be all rounding once p is near 1.
-                grad[place] = torch.where(here, (score - total).expm1().to(grad.dtype), grad[place])
-                pieces.append(product(grad, heads[index]))
-                if heads[index].requires_grad:
-                    grad_heads[index] = _head_gradient(grad, tokens * counted[:, None], grad_heads[index])
-            grad_x.append(slices.total(pieces) * counted[:, None])
-            del held, logits, grad  # before the next chunk's logits are made
+            logits = [linear(tokens, (head,), own_products) for head in heads]  # each [tokens, a slice's ids]
+            ids = [wanted - start for start in slices.starts(vocab_size)]
+            facts = [_softmax_facts(*pair, 1.0) for pair in zip(logits, ids, strict=True)]
+            log_probs.append(
+                facts[0][2] if slices.count == 1 else _over_slices(facts, wanted, vocab_size, slices)
+            )
+            if learning:
+                weights, pieces = (wanted >= 0).float().neg_(), []
+                for index, head in enumerate(heads):
+                    _logits_gradient(logits[index], ids[index], facts[index], weights, 1.0, logits[index])
+                    pieces.append(vendor_product(logits[index], head))
+                    if head.requires_grad:
+                        grad_heads[index] = _head_gradient(logits[index], tokens, grad_heads[index])
+                grad_x.append(slices.total(pieces))
+            del logits  # before the next chunk's are made
         if learning:
             ctx.grads = [torch.cat(grad_x), *grad_heads]
-        return torch.cat(losses).sum()
+        return 0 - torch.cat(log_probs).sum()  # never -0
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
         if grad != 1:
             torch._foreach_mul_([each for each in grads if each is not None], grad)
-        return grads[0], None, None, None, None, *grads[1:]
+        return grads[0], *[None] * 5, *grads[1:]

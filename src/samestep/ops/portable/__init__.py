@@ -23,6 +23,8 @@ VERSION = 1  # of docs/portable.md. Any change of a bit needs a new one.
 class PortableOps(Ops):
     """Takes float32 only. With `compiled`, each operation is fused on its own, which changes no bit."""
 
+    gains_from_compiling = False
+
     def __init__(self, compiled: bool = False) -> None:
         super().__init__()
         if not torch.full((64,), SMALLEST_NORMAL).mul(0.5).mul(2).all():

@@ -1,0 +1,5 @@
+// The CPU kernels of `--ops tuned`, as one library with a C interface. library.py builds and loads it.
+
+#include "attention.h"
+#include "linear.h"
+#include "rows.h"

@@ -1,0 +1,78 @@
+"""Matrix products: ours, in which a row ignores the others, and the vendor's."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samestep.mesh import hardware
+from samestep.ops.cpu.library import kernels, require_like, settings
+
+_ONEDNN = hardware.onednn_beats_blas()
+_HAS_BF16 = hardware.has_bf16("cpu")
+_WEIGHT = struct.Struct("Pq")  # `Weight` in csrc/linear.h
+
+
+def vendor_product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b for two matrices, by the faster of torch's libraries. It rounds by the number of rows."""
+    if _ONEDNN and a.dtype == torch.float32 and a.is_cpu and not torch.compiler.is_compiling():
+        return torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], "")
+    return torch.mm(a, b)
+
+
+def own_linear(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """Through several [out, in] matrices by our kernel, their outputs side by side."""
+    (rows, inputs), (bf16, threads) = x.shape, settings(x)
+    weights, packed, columns = [weight.contiguous() for weight in weights], b"", 0
+    for weight in weights:
+        require_like(x, weight, (outputs := weight.shape[0], inputs))
+        packed += _WEIGHT.pack(weight.data_ptr(), outputs)
+        columns += outputs
+    if not rows * inputs * columns:
+        return x.new_zeros(rows, columns)
+    wide = (x.float() if bf16 else x).contiguous()
+    y = wide.new_empty((rows, columns))
+    kernels().linear(wide.data_ptr(), packed, len(weights), y.data_ptr(), rows, inputs, bf16, threads)
+    return y.bfloat16() if bf16 else y
+
+
+def _stacked(weights: tuple[Tensor, ...]) -> Tensor:
+    """The matrices one above the other: a view if they lie so in the flat buffer, else a copy."""
+    first = weights[0]
+    if len(weights) == 1:
+        return first
+    rows, end = 0, first.data_ptr()
+    for weight in weights:
+        if weight.data_ptr() != end or not weight.is_contiguous():
+            return torch.cat(weights)
+        rows, end = rows + len(weight), end + weight.nbytes
+    storage = first.untyped_storage()
+    if end > storage.data_ptr() + storage.nbytes():  # neighbours by chance
+        return torch.cat(weights)
+    return first.as_strided((rows, first.shape[1]), (first.shape[1], 1))
+
+
+def linear(x: Tensor, weights: tuple[Tensor, ...], own: bool) -> Tensor:
+    """The forward pass. Our kernel widens bf16 to fp32, so it cannot match instructions that are made for bf16."""
+    if not own and x.dtype is torch.bfloat16 and _HAS_BF16:
+        return vendor_product(x, _stacked(weights).t())
+    return own_linear(x, weights)
+
+
+class Linear(torch.autograd.Function):
+    """Only the forward pass must ignore the other rows, so the backward pass keeps the vendor's products."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, own: bool, *weights: Tensor) -> Tensor:
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None, *weights)
+        return linear(x, weights, own)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        grad_weights: Sequence[Tensor | None] = [None] * len(weights)
+        if x is not None:
+            grad_weights = vendor_product(grad.t(), x).split([len(weight) for weight in weights])
+        return vendor_product(grad, _stacked(tuple(weights))), None, *grad_weights
