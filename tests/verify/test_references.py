@@ -9,7 +9,7 @@ from helpers import TINY
 from samestep.cli.flags import Sources, parse_training
 from samestep.engine.reducer import Reducer
 from samestep.mesh.partition import BLOCK
-from samestep.ops.cpu import CrossEntropy, Embedding, attention, layers, products
+from samestep.ops.cpu import CpuOps, CrossEntropy, Embedding, attention, block, layers, products
 from samestep.optim import lamb, muon
 from samestep.optim.update import Update
 from samestep.run import trainer
@@ -80,9 +80,19 @@ def test_a_small_wrong_factor_is_caught(corpus, monkeypatch, flags, owner, name,
 
 
 @pytest.mark.parametrize(
-    "kernel", [layers.SwiGLU, layers.RMSNorm, products.Linear, attention.Attention, Embedding, CrossEntropy]
+    "kernel",
+    [
+        block.Block,
+        layers.SwiGLU,
+        layers.RMSNorm,
+        products.Linear,
+        attention.Attention,
+        Embedding,
+        CrossEntropy,
+    ],
 )
 def test_a_tuned_kernel_whose_backward_pass_is_negated_is_caught(corpus, monkeypatch, kernel):
+    monkeypatch.setattr(CpuOps, "fuses_blocks", kernel is block.Block)
     right = kernel.backward
 
     def negated(ctx, grad):

@@ -1,5 +1,6 @@
 """What a model remembers of the rows that it is writing. Each row has a slot."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -35,15 +36,14 @@ class KeyValueCache:
         self.model, self.ops, self.seq = model, model.ops, seq
         self.device, self.capacity = next(model.parameters()).device, _whole_blocks(capacity)
         self._lengths = [0] * slots
-        self._layers: dict[nn.Module, Tensor] = {}  # [2, slots, key heads, capacity, width]
+        self._layers: dict[nn.Module, list[Tensor]] = {}  # keys and values
         self._prompts: dict[int, tuple[tuple[int, ...], Tensor]] = {}  # each slot's, and the logits after it
 
     def layer(self, attention: nn.Module, heads: Heads, like: Tensor) -> Cache:
         """One attention's keys and values, and the places of the pass that is under way."""
         if attention not in self._layers:
-            self._layers[attention] = like.new_zeros(
-                2, len(self._lengths), heads.keys, self.capacity, heads.width
-            )
+            shape = len(self._lengths), heads.keys, self.capacity, heads.width
+            self._layers[attention] = [like.new_zeros(shape), like.new_zeros(shape)]
         keys, values = self._layers[attention]
         return Cache(keys, values, self._slots, self._starts)
 
@@ -64,8 +64,8 @@ class KeyValueCache:
         for slot, prompt in wanted.items():
             if (source := sources[prompt]) != slot:
                 used = slice(_whole_blocks(len(prompt)))
-                for both in self._layers.values():
-                    both[:, slot, :, used] = both[:, source, :, used]
+                for tensor in itertools.chain(*self._layers.values()):
+                    tensor[slot, :, used] = tensor[source, :, used]
             self._prompts[slot], self._lengths[slot] = self._prompts[source], len(prompt)
         return torch.stack([self._prompts[slot][1] for slot in slots])
 
@@ -89,7 +89,7 @@ class KeyValueCache:
             more = _whole_blocks(max(positions, min(2 * self.capacity, self.seq))) - self.capacity
             self.capacity += more
             for attention, both in self._layers.items():
-                self._layers[attention] = F.pad(both, (0, 0, 0, more))
+                self._layers[attention] = [F.pad(tensor, (0, 0, 0, more)) for tensor in both]
 
 
 class RowByRow:

@@ -16,7 +16,7 @@ from samestep.models.config import TransformerConfig
 from samestep.models.recompute import recompute
 from samestep.ops.attention import Cache, Heads, Rotary
 from samestep.ops.head import Head
-from samestep.ops.reference import Ops
+from samestep.ops.reference import BlockWeights, Ops
 
 
 class Caches(Protocol):
@@ -81,8 +81,10 @@ class Attention(nn.Module):
             self.q_norm, self.k_norm = Weight(config.head_dim), Weight(config.head_dim)
 
     def forward(self, x: Tensor, rotate: Rotary, cache: Caches | None = None) -> Tensor:
-        gains = (self.q_norm.weight, self.k_norm.weight) if self.config.qk_norm else ()
-        return self.attend(x, *gains, rotate=rotate, cache=cache)
+        return self.attend(x, *self.gains(), rotate=rotate, cache=cache)
+
+    def gains(self) -> tuple[Tensor, ...]:
+        return (self.q_norm.weight, self.k_norm.weight) if self.config.qk_norm else ()
 
     def attend(self, x: Tensor, *gains: Tensor, rotate: Rotary, cache: Caches | None = None) -> Tensor:
         """The QK-norm's gains are arguments because tensor parallelism shares them among slices."""
@@ -116,10 +118,29 @@ class Block(nn.Module):
         self, x: Tensor, rotate: Rotary, kept: Tensor | None = None, cache: Caches | None = None
     ) -> Tensor:
         """`kept` is dropout's mask for both branches, [2, tokens, dim]."""
+        if self.ops.fuses_blocks and kept is None and (weights := self._plain_weights()):
+            attention: Any = self.self_attn
+            past = None if cache is None else cache.layer(attention, attention.heads, x)
+            return self.ops.block(x, weights, rotate, attention.heads, past)
         branch = self.self_attn(self.input_layernorm(x), rotate, cache)
         x = x + (branch if kept is None else self.ops.dropout(branch, kept[0], self.dropout))
         branch = self.mlp(self.post_attention_layernorm(x))
         return x + (branch if kept is None else self.ops.dropout(branch, kept[1], self.dropout))
+
+    def _plain_weights(self) -> BlockWeights | None:
+        """None if the block is sliced, or if any of its layers is more than a matrix."""
+        attention, mlp = self.self_attn, self.mlp
+        if type(attention) is not Attention or type(mlp) is not FeedForward:
+            return None
+        layers = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
+        layers += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+        if any(
+            type(layer) is not Projection or layer.bias is not None or layer.lora_scale for layer in layers
+        ):
+            return None
+        q, k, v, output, gate, up, down = (layer.weight for layer in layers)
+        first, second = self.input_layernorm.weight, self.post_attention_layernorm.weight
+        return BlockWeights(first, q, k, v, output, second, gate, up, down, attention.gains())
 
 
 class Table(Weight):

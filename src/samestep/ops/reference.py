@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +30,28 @@ class Stretch:
     tensor_of_block: Tensor  # the same as [blocks]
 
 
+class BlockWeights(NamedTuple):
+    """A transformer block with no biases and no adapters. Matrices are [out, in]."""
+
+    attention_gain: Tensor
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    output: Tensor
+    mlp_gain: Tensor
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+    qk_gains: tuple[Tensor, ...]  # two or none
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return *self[:-1], *self.qk_gains
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor]) -> "BlockWeights":
+        return cls._make([*tensors[:9], tuple(tensors[9:])])
+
+
 class Ops:
     """`--ops reference`. Other implementations subclass it, and are tested against it.
 
@@ -42,6 +64,8 @@ class Ops:
     """False if no method reads a value back to the host, so that a step can be a CUDA graph."""
     gains_from_compiling = True
     """False if the operations are fused already, or compile themselves: `--compile` then leaves blocks alone."""
+    fuses_blocks = False
+    """Whether `block` is faster than its parts."""
 
     def __init__(self, flash: bool = False) -> None:
         self.flash = flash
@@ -88,6 +112,17 @@ class Ops:
         """From the gate's and the up projection's outputs, side by side."""
         gate, up = both.chunk(2, 1)
         return F.silu(gate) * up
+
+    def block(
+        self, x: Tensor, weights: BlockWeights, rotate: Rotary, heads: Heads, cache: Cache | None = None
+    ) -> Tensor:
+        """A whole transformer block, with the bits of its parts. All its norms take `heads.eps`."""
+        qkv = self.linear(
+            self.rms_norm(x, weights.attention_gain, heads.eps), weights.q, weights.k, weights.v
+        )
+        x = x + self.linear(self.attention(qkv, weights.qk_gains, rotate, heads, cache), weights.output)
+        both = self.linear(self.rms_norm(x, weights.mlp_gain, heads.eps), weights.gate, weights.up)
+        return x + self.linear(self.swiglu(both), weights.down)
 
     def normal(self, shape: tuple[int, ...], deviation: float, generator: torch.Generator) -> Tensor:
         """Initial weights, on the CPU. `generator` has been seeded for this tensor alone."""

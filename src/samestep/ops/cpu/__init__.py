@@ -8,9 +8,9 @@ from torch import Tensor
 from samestep.mesh.partition import BLOCK
 from samestep.mesh.slices import Slices
 from samestep.ops.attention import Cache, Heads, Rotary, Scaling, rotary
-from samestep.ops.cpu import attention, layers, products
+from samestep.ops.cpu import attention, block, layers, products
 from samestep.ops.cpu.vocabulary import CrossEntropy, Embedding, LogProbs
-from samestep.ops.reference import BLOCKS_AT_ONCE, Ops, inverse
+from samestep.ops.reference import BLOCKS_AT_ONCE, BlockWeights, Ops, inverse
 
 
 def _has_kernel(x: Tensor) -> bool:
@@ -30,6 +30,7 @@ class CpuOps(Ops):
 
     fused_adamw = True
     gains_from_compiling = False
+    fuses_blocks = True
 
     def __init__(self, flash: bool = False, own_products: bool = False) -> None:
         super().__init__(flash)
@@ -72,6 +73,15 @@ class CpuOps(Ops):
         if not _has_kernel(both):
             return super().swiglu(both)
         return (layers.SwiGLU.apply if torch.is_grad_enabled() else layers.swiglu)(both)
+
+    def block(
+        self, x: Tensor, weights: BlockWeights, rotate: Rotary, heads: Heads, cache: Cache | None = None
+    ) -> Tensor:
+        if _has_kernel(x) and torch.is_grad_enabled() and cache is None:
+            return block.Block.apply(x, rotate, heads, self.own_products, *weights.tensors())
+        if _has_kernel(x) and x.dtype is torch.float32:
+            return block.in_one_call(x, weights, rotate, heads, cache)
+        return super().block(x, weights, rotate, heads, cache)
 
     def log_probs(self, logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         if not _has_kernel(logits):

@@ -10,18 +10,18 @@ from torch import Tensor
 from samestep.ops.attention import CACHE_BLOCK, Cache, Heads, Rotary
 from samestep.ops.cpu.library import kernels, require_like, settings
 
+OUTSIDE = "a row lies outside the key-value cache"
 _ARGUMENTS = struct.Struct("9P9qd")  # `Attention` in csrc/attention.h
 
 
-def _arguments(
+def arguments(
     qkv: Tensor, gains: Sequence[Tensor], rotate: Rotary, heads: Heads, cache: Cache | None = None
 ) -> bytes:
-    """Check the shapes, and pack the addresses. All tensors are contiguous."""
+    """Check every shape but the columns of `qkv`, and pack the addresses. All tensors are contiguous."""
     positions, tokens, width = rotate.cos.shape[0], qkv.shape[0], heads.width
     rows = tokens // positions if cache is None else cache.slots.shape[0]
     length = positions if cache is None else tokens // rows
-    require_like(qkv, qkv, (rows * length, (heads.queries + 2 * heads.keys) * width))
-    assert rotate.cos.dtype is torch.float32 and rotate.cos.shape[1] == width and width % 2 == 0
+    assert rows * length == tokens and rotate.cos.dtype is torch.float32 and rotate.cos.shape[1] == width
     for gain in gains:
         require_like(qkv, gain, (width,))
     cached, slots = [0] * 4, 0
@@ -41,11 +41,26 @@ def _arguments(
 def attend(
     qkv: Tensor, gains: Sequence[Tensor], rotate: Rotary, heads: Heads, cache: Cache | None = None
 ) -> Tensor:
-    qkv, gains = qkv.contiguous(), [gain.contiguous() for gain in gains]
-    mixed = qkv.new_empty((qkv.shape[0], heads.queries * heads.width))
-    if not kernels().attention(_arguments(qkv, gains, rotate, heads, cache), mixed.data_ptr()):
-        raise IndexError("a row lies outside the key-value cache")
+    qkv, gains, tokens = qkv.contiguous(), [gain.contiguous() for gain in gains], qkv.shape[0]
+    require_like(qkv, qkv, (tokens, (heads.queries + 2 * heads.keys) * heads.width))
+    mixed = qkv.new_empty((tokens, heads.queries * heads.width))
+    if not kernels().attention(arguments(qkv, gains, rotate, heads, cache), mixed.data_ptr()):
+        raise IndexError(OUTSIDE)
     return mixed
+
+
+def attend_backward(
+    grad: Tensor, qkv: Tensor, gains: Sequence[Tensor], rotate: Rotary, heads: Heads
+) -> tuple[Tensor, ...]:
+    """The gradients of `qkv` and of each gain."""
+    grad, qkv, *gains = (each.contiguous() for each in (grad, qkv, *gains))
+    grad_qkv, grad_gains = torch.empty_like(qkv), [torch.empty_like(gain) for gain in gains]
+    kernels().attention_backward(
+        arguments(qkv, gains, rotate, heads),
+        *(grad.data_ptr(), grad_qkv.data_ptr()),
+        *([each.data_ptr() for each in grad_gains] or (0, 0)),
+    )
+    return grad_qkv, *grad_gains
 
 
 class Attention(torch.autograd.Function):
@@ -57,11 +72,6 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad, qkv, *gains = (each.contiguous() for each in (grad, *ctx.saved_tensors))
-        grad_qkv, grad_gains = torch.empty_like(qkv), [torch.empty_like(gain) for gain in gains]
-        kernels().attention_backward(
-            _arguments(qkv, gains, ctx.rotate, ctx.heads),
-            *(grad.data_ptr(), grad_qkv.data_ptr()),
-            *([each.data_ptr() for each in grad_gains] or (0, 0)),
-        )
+        qkv, *gains = ctx.saved_tensors
+        grad_qkv, *grad_gains = attend_backward(grad, qkv, gains, ctx.rotate, ctx.heads)
         return grad_qkv, None, None, *grad_gains

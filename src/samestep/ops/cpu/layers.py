@@ -16,6 +16,15 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     return out
 
 
+def rms_norm_backward(grad: Tensor, x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    grad, x, gain = grad.contiguous(), x.contiguous(), gain.contiguous()
+    require_like(x, gain, x.shape[1:])
+    grad_x, grad_gain = torch.empty_like(x), torch.empty_like(gain)
+    addresses = [each.data_ptr() for each in (grad, x, gain, grad_x, grad_gain)]
+    kernels().rms_norm_backward(*addresses, *x.shape, eps, *settings(x))
+    return grad_x, grad_gain
+
+
 class RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -25,11 +34,8 @@ class RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        grad, x, gain = (each.contiguous() for each in (grad, *ctx.saved_tensors))
-        grad_x, grad_gain = torch.empty_like(x), torch.empty_like(gain)
-        addresses = [each.data_ptr() for each in (grad, x, gain, grad_x, grad_gain)]
-        kernels().rms_norm_backward(*addresses, *x.shape, ctx.eps, *settings(x))
-        return grad_x, grad_gain, None
+        x, gain = ctx.saved_tensors
+        return *rms_norm_backward(grad, x, gain, ctx.eps), None
 
 
 def swiglu(both: Tensor) -> Tensor:
@@ -37,6 +43,15 @@ def swiglu(both: Tensor) -> Tensor:
     out = both.new_empty((rows, columns // 2))
     kernels().swiglu(both.data_ptr(), out.data_ptr(), rows, columns // 2, *settings(both))
     return out
+
+
+def swiglu_backward(grad: Tensor, both: Tensor) -> Tensor:
+    grad, both = grad.contiguous(), both.contiguous()
+    grad_both = torch.empty_like(both)
+    kernels().swiglu_backward(
+        grad.data_ptr(), both.data_ptr(), grad_both.data_ptr(), *grad.shape, *settings(both)
+    )
+    return grad_both
 
 
 class SwiGLU(torch.autograd.Function):
@@ -47,8 +62,4 @@ class SwiGLU(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        grad, both = grad.contiguous(), ctx.saved_tensors[0].contiguous()
-        grad_both = torch.empty_like(both)
-        addresses = grad.data_ptr(), both.data_ptr(), grad_both.data_ptr()
-        kernels().swiglu_backward(*addresses, *grad.shape, *settings(both))
-        return grad_both
+        return swiglu_backward(grad, *ctx.saved_tensors)

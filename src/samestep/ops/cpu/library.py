@@ -39,6 +39,7 @@ SIGNATURES = {
     "swiglu_backward": "pppiiii",
     "attention": "pp",
     "attention_backward": "ppppp",
+    "block": "pppp",
     "log_probs": "pppiidii",
     "log_probs_backward": "pppppiidii",
 }
@@ -105,7 +106,7 @@ def _open(path: Path) -> ctypes.CDLL:
     for name, letters in SIGNATURES.items():
         function = getattr(library, name)
         function.argtypes, function.restype = [_TYPES[letter] for letter in letters], None
-    library.attention.restype = ctypes.c_bool
+    library.attention.restype = library.block.restype = ctypes.c_bool
     # Looked up through torch, so that it is the runtime whose threads torch has already.
     library.use_openmp(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None))
     return library

@@ -47,7 +47,7 @@ def _stacked(weights: tuple[Tensor, ...]) -> Tensor:
     for weight in weights:
         if weight.data_ptr() != end or not weight.is_contiguous():
             return torch.cat(weights)
-        rows, end = rows + len(weight), end + weight.nbytes
+        rows, end = rows + weight.shape[0], end + weight.nbytes
     storage = first.untyped_storage()
     if end > storage.data_ptr() + storage.nbytes():  # neighbours by chance
         return torch.cat(weights)
@@ -61,9 +61,21 @@ def linear(x: Tensor, weights: tuple[Tensor, ...], own: bool) -> Tensor:
     return own_linear(x, weights)
 
 
-class Linear(torch.autograd.Function):
-    """Only the forward pass must ignore the other rows, so the backward pass keeps the vendor's products."""
+def linear_backward(grad: Tensor, x: Tensor | None, weights: Sequence[Tensor]) -> tuple[Any, ...]:
+    """The gradients of `x` and of each weight, which are None if all weights are frozen.
 
+    Only the forward pass must ignore the other rows, so these products are the vendor's.
+    """
+    grad_x = vendor_product(grad, _stacked(tuple(weights)))
+    if x is None or not any(weight.requires_grad for weight in weights):
+        return grad_x, *[None] * len(weights)
+    stacked = vendor_product(grad.t(), x)
+    if len(weights) == 1:
+        return grad_x, stacked
+    return grad_x, *stacked.split_with_sizes([weight.shape[0] for weight in weights])
+
+
+class Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, own: bool, *weights: Tensor) -> Tensor:
         ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None, *weights)
@@ -72,7 +84,5 @@ class Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
-        grad_weights: Sequence[Tensor | None] = [None] * len(weights)
-        if x is not None:
-            grad_weights = vendor_product(grad.t(), x).split([len(weight) for weight in weights])
-        return vendor_product(grad, _stacked(tuple(weights))), None, *grad_weights
+        grad_x, *grad_weights = linear_backward(grad, x, weights)
+        return grad_x, None, *grad_weights

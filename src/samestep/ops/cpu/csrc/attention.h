@@ -133,18 +133,28 @@ class KeyHead {
       transpose(least(KEY_BLOCK, length - first), width, lines + first * stride, stride, blocks + first * width, KEY_BLOCK);
   }
 
+  // In decoding the cache comes from memory, and the tiles' own order of reading it would wait for every line.
+  void fetch(const float* from, Index floats) const {
+    if (length > 1) return;
+    for (Index j = 0; j < floats; j += 16) __builtin_prefetch(from + j);
+  }
+
   // [band, keys] from a band's lines and blocks.
   void against_blocks(const Band& band, const float* lines, const float* blocks, float* out) const {
-    for (Index key = 0; key < band.seen(); key += KEY_BLOCK)
-      multiply(band.count, least(KEY_BLOCK, band.seen() - key), width,
-               {lines, padded, 1, blocks + key * width, KEY_BLOCK, out + key, band.stride()});
+    for (Index key = 0; key < band.seen(); key += KEY_BLOCK) {
+      const Index count = least(KEY_BLOCK, band.seen() - key);
+      fetch(blocks + key * width, KEY_BLOCK * width);
+      multiply(band.count, count, width, {lines, padded, 1, blocks + key * width, KEY_BLOCK, out + key, band.stride()});
+    }
   }
 
   // A band's lines from [band, keys] and a line for each key.
   void mix(const Band& band, const float* weights, const float* lines, float* out) const {
-    for (Index key = 0; key < band.seen(); key += KEY_RUN)
-      multiply(band.count, width, least(KEY_RUN, band.seen() - key),
-               {weights + key, band.stride(), 1, lines + key * padded, padded, out, padded, key > 0});
+    for (Index key = 0; key < band.seen(); key += KEY_RUN) {
+      const Index count = least(KEY_RUN, band.seen() - key);
+      fetch(lines + key * padded, count * padded);
+      multiply(band.count, width, count, {weights + key, band.stride(), 1, lines + key * padded, padded, out, padded, key > 0});
+    }
   }
 
   // Turn scores into exp(score - top). Dividing by their sum is left to the shorter lines, through `inverses`.

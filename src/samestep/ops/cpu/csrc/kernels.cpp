@@ -1,5 +1,6 @@
 // The CPU kernels of `--ops tuned`, as one library with a C interface. library.py builds and loads it.
 
 #include "attention.h"
+#include "block.h"
 #include "linear.h"
 #include "rows.h"
