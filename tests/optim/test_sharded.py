@@ -167,7 +167,7 @@ def test_muons_batches_are_the_same_on_any_ranks_and_balanced(ranks):
     assert max(map(sum, costs)) - min(map(sum, costs)) <= max(map(max, costs))
 
 
-@pytest.mark.parametrize(("optimizer", "expected"), [("adamw", 1), ("lamb", 2), ("muon", 3), ("sgd", 1)])
+@pytest.mark.parametrize(("optimizer", "expected"), [("adamw", 2), ("lamb", 4), ("muon", 4), ("sgd", 2)])
 def test_collectives_do_not_grow_with_the_number_of_tensors(optimizer, expected):
     def rank():
         counts = []

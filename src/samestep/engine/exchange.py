@@ -39,7 +39,7 @@ class Exchange:
             senders = [turn < len(own) for own in self.subtrees]
             flat = self.outgoing[turn][bucket.span] if senders[self.dp.index] else self._nothing
             nodes = [own[turn] for own in self.subtrees if turn < len(own)]
-            sent.append((nodes, self.dp.scatter_runs(flat, bucket.lengths, senders)))
+            sent.append((nodes, self.dp.scatter_runs(flat, bucket.numel // self.dp.size, senders)))
 
     def finish(self) -> Tensor:
         """The sum over all micro-batches, laid out like the master weights. All ranks must be ready."""
@@ -63,7 +63,7 @@ class Exchange:
                 total = leftmost if fits else leftmost.new_empty(self._updated_numel, dtype=wide)
             self.ops.add_up(total[bucket.updated], bracketed(runs, self._root))
             if not self.zero:
-                gathering.append(self.dp.gather_runs(total[bucket.span], bucket.lengths))
+                gathering.append(self.dp.gather_runs(total[bucket.span]))
         for wait in gathering:
             wait()
         assert total is not None

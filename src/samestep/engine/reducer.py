@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -131,16 +132,18 @@ class Reducer(ABC):
         With ZeRO in shared memory, another collective must follow before the next `accumulate`.
         """
         tensors = len(self.partition.tensors)
-        message = [*(index in self._touched for index in range(tensors)), *flags]
+        bits = np.packbits([index in self._touched for index in range(tensors)])
+        message = np.concatenate([bits, np.array(flags, dtype=np.float64).view(np.uint8)])
         # Also the sign that all buffers are ready.
-        everyone = self.mesh.world.all_gather(torch.tensor(message, dtype=torch.float64)).numpy()
+        everyone = self.mesh.world.all_gather(torch.from_numpy(message)).numpy()
         gradient = self._gradient()
         sums = self.mesh.dp.all_gather(self._sums).flatten(0, 1).index_select(0, self._order)
         while len(sums) > 1:  # the tree, a level at a time
             paired = len(sums) // 2 * 2
             sums = torch.cat([sums[0:paired:2] + sums[1:paired:2], sums[paired:]])
-        touched = (everyone[:, :tensors].max(0) > 0).tolist()
-        return Reduced(gradient, self._totals.copy_(sums[0]), touched, everyone[:, tensors:].tolist())
+        touched = np.unpackbits(np.bitwise_or.reduce(everyone[:, : len(bits)]), count=tensors).astype(bool)
+        everyones_flags = everyone[:, len(bits) :].copy().view(np.float64)
+        return Reduced(gradient, self._totals.copy_(sums[0]), touched.tolist(), everyones_flags.tolist())
 
 
 def write_gradient(into: Tensor, gradient: Tensor | None, adding: bool = False) -> None:

@@ -40,7 +40,7 @@ class Weights:
         self._views: list[Tensor] = []
         for index, bucket in enumerate(self.buckets):
             resident = index < len(self._resident)
-            flat = self.working[bucket.span] if resident else self.working.new_empty(sum(bucket.lengths))
+            flat = self.working[bucket.span] if resident else self.working.new_empty(bucket.numel)
             # `data` has a version counter of its own, so autograd does not take a gather for a change.
             self._flats.append(flat.data)
             for part in (partition.computed(mesh.rank)[place] for place in bucket.places):
@@ -70,7 +70,7 @@ class Weights:
         if self.is_shared:
             self.mesh.dp.barrier()
         elif self.partition.zero:
-            for wait in [self.mesh.dp.gather_runs(self.working[b.span], b.lengths) for b in self._resident]:
+            for wait in [self.mesh.dp.gather_runs(self.working[b.span]) for b in self._resident]:
                 wait()
 
     def replicas(self) -> list[tuple[FlatShard, Tensor]]:
@@ -86,8 +86,10 @@ class Weights:
             return lambda: None
         bucket, flat = self.buckets[index], self._flats[index]
         flat.untyped_storage().resize_(flat.nbytes)
-        flat.split(bucket.lengths)[self.mesh.dp.index].copy_(self.rounded[bucket.updated])
-        gathering = self.mesh.dp.gather_runs(flat, bucket.lengths)
+        flat.view(self.mesh.dp.size, len(flat) // self.mesh.dp.size)[self.mesh.dp.index].copy_(
+            self.rounded[bucket.updated]
+        )
+        gathering = self.mesh.dp.gather_runs(flat)
 
         def wait() -> None:
             gathering()

@@ -61,13 +61,16 @@ class ShardedReducer(Reducer):
             return
         self._add_arrivals()
         senders = [rank < len(self._round) for rank in range(dp.size)]
-        flat = self._shards.new_empty(sum(bucket.lengths) * senders[dp.index], dtype=self.dtype)
-        for place in bucket.places if senders[dp.index] else ():
-            part = self.parts[place]
-            padded = flat.narrow(0, part.offset - bucket.span.start, part.size)
-            write_gradient(padded[: part.shard.numel].view(part.shard.shape), self._held.pop(place))
-            padded[part.shard.numel :].zero_()
-        self._in_flight = bucket, self._round, dp.scatter_runs(flat, bucket.lengths, senders)
+        flat = self._shards.new_empty(bucket.numel if senders[dp.index] else 0, dtype=self.dtype)
+        if senders[dp.index]:
+            for place in bucket.places:
+                part = self.parts[place]
+                start = part.offset - bucket.span.start
+                values = flat.narrow(0, start, part.shard.numel)
+                write_gradient(values.view(part.shard.shape), self._held.pop(place))
+                padding_ends = None if place == bucket.places[-1] else start + part.size
+                flat[start + part.shard.numel : padding_ends].zero_()
+        self._in_flight = bucket, self._round, dp.scatter_runs(flat, bucket.numel // dp.size, senders)
 
     def _add_arrivals(self) -> None:
         """Wait for the bucket that was sent last, and join its leaves to the subtrees so far."""

@@ -23,6 +23,11 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1).view(torch.uint8)
 
 
+def _all_gather_into(everyone: Tensor, mine: Tensor, group: dist.ProcessGroup | None) -> Any:
+    renamed = getattr(dist, "all_gather_single", None)  # since torch 2.13
+    return (renamed or dist.all_gather_into_tensor)(everyone, mine, group, async_op=True)
+
+
 class Axis:
     """Every method is collective. An axis of one rank needs no process group."""
 
@@ -78,7 +83,7 @@ class Axis:
                 if self._mailbox and mine.device.type == "cpu":
                     self._mailbox.all_gather(_bytes(mine.contiguous()), rows)
                 else:
-                    self._wait(dist.all_gather(list(rows), _bytes(mine.contiguous()), self.group, True), rows)
+                    self._wait(_all_gather_into(rows.view(-1), _bytes(mine.contiguous()), self.group), rows)
         return everyone
 
     def all_to_all(self, sent: Tensor, to_each: list[int], received: Tensor, from_each: list[int]) -> None:
@@ -93,37 +98,48 @@ class Axis:
             with self._collective():
                 self._wait(dist.all_to_all_single(received, sent, from_each, to_each, self.group, True), sent)
 
-    def scatter_runs(self, flat: Tensor, lengths: list[int], senders: list[bool]) -> Callable[[], Tensor]:
-        """Start sending run i of `flat` to rank i: a reduce-scatter that leaves the adding to the caller.
+    def scatter_runs(self, flat: Tensor, length: int, senders: list[bool]) -> Callable[[], Tensor]:
+        """Start sending run i of `flat`, of `length`, to rank i: a reduce-scatter that leaves the adding to the caller.
 
         A rank that is not among the `senders` passes an empty `flat`. The result waits, and returns what
-        arrived as [senders, this rank's length].
+        arrived as [senders, length].
         """
         if self.via_host and flat.is_cuda:
-            on_host = self.scatter_runs(flat.cpu(), lengths, senders)
+            on_host = self.scatter_runs(flat.cpu(), length, senders)
             return lambda: on_host().to(flat.device)
-        received = flat.new_empty(sum(senders), lengths[self.index])
-        to_each = [length * senders[self.index] for length in lengths]
-        from_each = [lengths[self.index] * sends for sends in senders]
+        received = flat.new_empty(sum(senders), length)
+        to_each = [length * senders[self.index]] * self.size
+        from_each = [length * sends for sends in senders]
         pending = []
-        if not self._relayed(flat.split(to_each), received.view(-1).split(from_each), max(lengths)):
+        if not self._relayed(flat.split(to_each), received.view(-1).split(from_each), length):
             with self._collective():
                 pending.append(
                     dist.all_to_all_single(received.view(-1), flat, from_each, to_each, self.group, True)
                 )
         return functools.partial(self._finish, pending, received)
 
-    def gather_runs(self, flat: Tensor, lengths: list[int]) -> Callable[[], Tensor]:
-        """Start an all-gather in place: rank i has written run i of `flat`. The result waits for the rest."""
+    def gather_runs(self, flat: Tensor) -> Callable[[], Tensor]:
+        """Start an all-gather in place: rank i has written the ith of `flat`'s equal runs. The result waits."""
+        if self.size == 1 or not len(flat):
+            return lambda: flat
         if self.via_host and flat.is_cuda:
-            on_host = self.gather_runs(flat.cpu(), lengths)
+            on_host = self.gather_runs(flat.cpu())
             return lambda: flat.copy_(on_host())
-        runs, pending = flat.split(lengths), []
-        if self.group and len(flat) and not self._relayed([runs[self.index]] * self.size, runs, max(lengths)):
+        runs, pending = flat.chunk(self.size), []
+        if not self._relayed([runs[self.index]] * self.size, runs, len(runs[0])):
             with self._collective():
-                for source, run in zip(dist.get_process_group_ranks(self.group), runs, strict=True):
-                    pending += [dist.broadcast(run, source, self.group, async_op=True)] if len(run) else []
+                pending.append(_all_gather_into(flat, runs[self.index], self.group))
         return functools.partial(self._finish, pending, flat)
+
+    def broadcast(self, flat: Tensor, source: int) -> None:
+        """Give `flat` the values that it has on rank `source` of this axis."""
+        if self.via_host and flat.is_cuda:
+            on_host = flat.cpu()
+            self.broadcast(on_host, source)
+            flat.copy_(on_host)
+        elif self.group and len(flat):
+            with self._collective():
+                self._wait(dist.broadcast(flat, group=self.group, async_op=True, group_src=source), flat)
 
     def _finish(self, pending: list[Any], result: Tensor) -> Tensor:
         with self._collective():

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from samestep.mesh.shard import Shard
-from samestep.mesh.tree import split_evenly
 
 # Slices start and shards are cut on block edges, so that no block's norm, and no vectorised kernel's
 # scalar tail, depends on the layout.
@@ -39,13 +38,19 @@ class FlatShard:
 
 @dataclass(frozen=True)
 class Bucket:
-    """Neighbouring tensors of a rank's flat buffer that are exchanged together. Each rank owns one run of it."""
+    """Neighbouring tensors of a rank's flat buffer that are exchanged together. Each rank owns one run of it.
+
+    It ends in padding that makes the runs equally long, so that the backend can all-gather it in place.
+    """
 
     places: range  # of its shards in `Partition.computed`
     span: slice  # of the flat buffer
-    lengths: list[int]  # of the run that each data-parallel rank owns
     owned: slice  # this rank's run, in the flat buffer
     updated: slice  # the same run, in the buffers that this rank's optimizer updates
+
+    @property
+    def numel(self) -> int:
+        return self.span.stop - self.span.start
 
 
 class Partition:
@@ -81,6 +86,7 @@ class Partition:
                     if part.shard.slices == 1 or part.shard.slice * tp // part.shard.slices == column:
                         parts.append(replace(part, offset=offset))
                         offset += part.size
+                offset += -offset % (dp * BLOCK)
                 self._extents[column].append((range(first, len(parts)), slice(start, offset)))
 
     @property
@@ -95,13 +101,12 @@ class Partition:
         return self._extents[rank % self.tp][-1][1].stop
 
     def buckets(self, rank: int) -> list[Bucket]:
-        buckets, end = [], 0
+        buckets = []
         for places, span in self._extents[rank % self.tp]:
-            runs = split_evenly((span.stop - span.start) // BLOCK, self.dp)
-            lengths = [(stop - start) * BLOCK for start, stop in runs]
-            owned = slice(*(span.start + edge * BLOCK for edge in runs[rank // self.tp]))
-            start, end = end, end + lengths[rank // self.tp]
-            buckets.append(Bucket(places, span, lengths, owned, slice(start, end) if self.zero else owned))
+            length = (span.stop - span.start) // self.dp
+            start = span.start + rank // self.tp * length
+            owned, sharded = slice(start, start + length), slice(span.start // self.dp, span.stop // self.dp)
+            buckets.append(Bucket(places, span, owned, sharded if self.zero else owned))
         return buckets
 
     def updated_numel(self, rank: int) -> int:

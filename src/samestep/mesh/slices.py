@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from samestep.mesh.axis import Axis
-from samestep.mesh.tree import maximal_subtrees, split_evenly, tree_sum
+from samestep.mesh.tree import Span, maximal_subtrees, split_evenly, tree_sum
 
 
 class Slices:
@@ -42,12 +43,18 @@ class Slices:
             return mine[0].to(dtype)
         if len(held) > 1:  # a lone slice travels in its own type, at half the size
             mine = [tensor.to(wide) for tensor in mine]
-        mine += mine[:1] * (max(map(len, self._subtrees)) - len(mine))
-        everyone = self.axis.all_gather(torch.stack(mine))
-        nodes = {
-            node: everyone[rank, i] for rank, own in enumerate(self._subtrees) for i, node in enumerate(own)
-        }
-        return tree_sum(nodes, (0, self.count), plus).to(dtype)
+        # An all-reduce in its two halves: each rank finishes the tree for a share of the elements, and they gather.
+        numel, ranks = held[0].numel(), self.axis.size
+        length = -(-numel // ranks)
+        nodes: dict[Span, Tensor] = {}
+        for turn in range(max(map(len, self._subtrees))):
+            senders = [turn < len(own) for own in self._subtrees]
+            flat = _padded(mine[turn], length * ranks) if turn < len(mine) else mine[0].new_empty(0)
+            sent = [own[turn] for own in self._subtrees if turn < len(own)]
+            nodes.update(zip(sent, self.axis.scatter_runs(flat, length, senders)(), strict=True))
+        total = held[0].new_empty(ranks, length)
+        total[self.axis.index] = tree_sum(nodes, (0, self.count), plus)
+        return self.axis.gather_runs(total.view(-1))()[:numel].view(held[0].shape)
 
     def copy_to_slices(self, *inputs: Tensor) -> list[tuple[Tensor, ...]]:
         """The inputs once for each slice held. Their gradients are added over all slices."""
@@ -60,6 +67,11 @@ class Slices:
 
 
 UNSLICED = Slices(1, Axis())
+
+
+def _padded(tensor: Tensor, numel: int) -> Tensor:
+    flat = tensor.reshape(-1)
+    return flat if len(flat) == numel else F.pad(flat, (0, numel - len(flat)))
 
 
 class _CopyToSlices(torch.autograd.Function):

@@ -24,7 +24,7 @@ class ShardedLamb(Optimizer):
 
     @cached_property
     def _norms(self) -> Norms:
-        return Norms(self.held.mesh, self.held.partition, self.held.ops)
+        return Norms(self.held.mesh, self.held.partition, self.held.ops, buffers=2)
 
     def coefficients(self, tensor: Shard, lr: float, count: int) -> tuple[float, ...]:
         betas, correction = self.config.betas, CORRECTIONS[self.config.bias_correction]

@@ -101,8 +101,7 @@ def from_rank(mesh: Mesh, source: int, value: Any) -> Any:
         tensor = tensors[name] = torch.empty(shape, dtype=getattr(torch, dtype))
         if mesh.rank == source:
             tensor.copy_(packer.tensors[name])
-        flat = bytes_of(tensor)
-        mesh.world.gather_runs(flat, [len(flat) * (rank == source) for rank in range(mesh.size)])()
+        mesh.world.broadcast(bytes_of(tensor), source)
     return unpack(packed, tensors, mesh.device)
 
 

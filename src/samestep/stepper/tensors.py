@@ -68,6 +68,6 @@ def copy_from_first(world: Axis, tensor: Tensor) -> None:
     if world.size == 1 or tensor.layout != torch.strided or not tensor.numel():
         return
     flat = bytes_of(tensor).clone()
-    world.gather_runs(flat, [len(flat)] + [0] * (world.size - 1))()
+    world.broadcast(flat, 0)
     if not torch.equal(flat, bytes_of(tensor)):  # an expanded constant cannot be written to
         tensor.detach().copy_(flat.view(tensor.dtype).view(tensor.shape))
