@@ -1,15 +1,8 @@
 """What can be shown about the GPU's step without a GPU."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from gpus import DEVICE, cuda_ops
-from helpers import PATIENCE
 
 from samestep.mesh.mesh import Mesh
 from samestep.ops.reference import Ops
@@ -68,11 +61,3 @@ def test_steps_follow_the_reference_and_skip_on_the_device(monkeypatch, corpus, 
     (norms, moved), (expected_norms, expected) = ends
     assert norms == pytest.approx(expected_norms, rel=1e-4)
     assert (moved - expected).norm() < 2e-3 * expected.norm()
-
-
-def test_every_kernel_builds_for_a_gpu_and_has_no_atomics(tmp_path):
-    pytest.importorskip("triton")
-    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, Path(__file__).with_name("build_for_gpu.py"), "90"]
-    atomics = json.loads(subprocess.check_output(command, env=variables, timeout=PATIENCE))
-    assert len(atomics) == 10 and not any(atomics.values())

@@ -1,6 +1,6 @@
 """`--ops tuned` on a GPU. No method waits for the device, and no kernel uses atomics or is chosen by timing.
 
-Products, RMSNorm, SwiGLU and dropout stay plain, for `torch.compile` to fuse.
+In plain training, products are the vendor's, and RMSNorm, SwiGLU and dropout are left for `torch.compile` to fuse.
 """
 
 import functools
@@ -13,11 +13,11 @@ from torch import Tensor
 from samestep.mesh.slices import Slices
 from samestep.mesh.tree import Terms
 from samestep.ops.attention import Cache, Heads, Rotary, Scaling, rotary
-from samestep.ops.cuda import sums
-from samestep.ops.cuda.attention import WIDEST_HEAD, Attention
+from samestep.ops.cuda import rowwise, sums
+from samestep.ops.cuda.attention import Attention, attend_with_cache, widest_head
 from samestep.ops.cuda.linear import Linear
 from samestep.ops.cuda.vocabulary import CrossEntropy, Embedding
-from samestep.ops.reference import Ops, Stretch
+from samestep.ops.reference import Ops, Stretch, inverse
 
 
 def _update(
@@ -42,13 +42,17 @@ class CudaOps(Ops):
 
     def __init__(self, flash: bool = True) -> None:
         super().__init__(flash)
+        self._widest_head = widest_head()
         self._captured: set[Rotary] = set()  # kept alive, since a CUDA graph goes on reading them
+
+    def invariant(self) -> Ops:
+        return InvariantCudaOps()
 
     def embedding(self, table: Tensor, ids: Tensor) -> Tensor:
         return Embedding.apply(table, ids)
 
     def linear(self, x: Tensor, *weights: Tensor) -> Tensor:
-        return Linear.apply(x, *weights) if len(weights) > 1 else super().linear(x, *weights)
+        return Linear.apply(False, x, *weights) if len(weights) > 1 else super().linear(x, *weights)
 
     def rotary(
         self, start: int, stop: int, width: int, theta: float, like: Tensor, scaling: Scaling = ()
@@ -61,12 +65,17 @@ class CudaOps(Ops):
     def attention(
         self, qkv: Tensor, gains: tuple[Tensor, ...], rotate: Rotary, heads: Heads, cache: Cache | None = None
     ) -> Tensor:
-        if self.flash and cache is None and heads.width <= WIDEST_HEAD:
-            q_gain, k_gain = gains or (None, None)
-            return Attention.apply(
-                qkv, q_gain, k_gain, rotate.cos, rotate.sin, heads.queries, heads.keys, heads.eps
-            )
-        return super().attention(qkv, gains, Rotary(rotate.cos.to(qkv), rotate.sin.to(qkv)), heads, cache)
+        if not self.flash or heads.width > self._widest_head:
+            return super().attention(qkv, gains, Rotary(rotate.cos.to(qkv), rotate.sin.to(qkv)), heads, cache)
+        q_gain, k_gain = gains or (None, None)
+        if cache is not None:
+            return attend_with_cache(qkv, (q_gain, k_gain), rotate, heads, cache)
+        return Attention.apply(
+            qkv, q_gain, k_gain, rotate.cos, rotate.sin, heads.queries, heads.keys, heads.eps
+        )
+
+    def log_probs(self, logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        return rowwise.LogProbs.apply(logits, targets, inverse(temperature))
 
     def cross_entropy(
         self, x: Tensor, heads: Sequence[Tensor], targets: Tensor, vocab_size: int, slices: Slices
@@ -99,3 +108,20 @@ class CudaOps(Ops):
     def update(self, rule: Callable[..., None], stretches: Sequence[Stretch], coefficients: Tensor) -> None:
         for each in stretches:
             self._compiled_update(rule, each.arrays, each.rounded, coefficients, each.tensor_of_block)
+
+
+class InvariantCudaOps(CudaOps):
+    """A token ignores its neighbours. That costs the vendor's product, and the compiler's fusing of the norms."""
+
+    def linear(self, x: Tensor, *weights: Tensor) -> Tensor:
+        return Linear.apply(True, x, *weights)
+
+    def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        return rowwise.rms_norm(x, gain, eps)
+
+    def swiglu(self, both: Tensor) -> Tensor:
+        return rowwise.swiglu(both)
+
+    def compile(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        # What is left to fuse are additions and scalings, which must round as they do when decoding runs them.
+        return super().compile(function, **options | {"emulate_precision_casts": True})

@@ -7,16 +7,20 @@ import torch
 import triton
 from torch import Tensor
 
+from samestep.ops.attention import Cache, Heads, Rotary
 from samestep.ops.cuda import flash, qk_norm
+from samestep.ops.cuda.gpu import current_gpu
 
-WIDEST_HEAD = 256
 # OWN, STEP, warps and pipeline stages, for 16-bit heads up to a width. They are fixed, since they decide the bits.
 TILES = {
     flash.forward: {64: (64, 64, 4, 3), 128: (64, 64, 4, 3)},
     flash.query_backward: {64: (64, 32, 4, 3), 128: (64, 32, 4, 3)},
     flash.key_backward: {64: (64, 32, 4, 4), 128: (64, 64, 4, 2)},
 }
-SMALL_TILE = (32, 16, 4, 1)  # for fp32 and for wider heads
+TILES[flash.cached_forward] = TILES[flash.fill_cache] = TILES[
+    flash.forward
+]  # so that decoding equals training
+SMALL_TILE = (32, 16, 4, 1)  # for fp32, for wider heads, and without matrix units
 
 
 class Shape(NamedTuple):
@@ -34,17 +38,45 @@ class Shape(NamedTuple):
     scale2: float  # the same, in base 2
 
 
-def _launch(
-    kernel: Any, tensors: tuple[Tensor, ...], length: int, width: int, queries: int, keys: int
-) -> None:
-    padded, tokens = max(16, triton.next_power_of_2(width)), len(tensors[0])
-    tiles = TILES[kernel].get(max(64, padded), SMALL_TILE) if tensors[0].element_size() == 2 else SMALL_TILE
-    own, step, warps, stages = tiles
+def widest_head() -> int:
+    """The widest head whose smallest tiles fit this GPU's shared memory."""
+    gpu = current_gpu()
+    return 128 if gpu.is_tight and not gpu.matrix_units else 256
+
+
+def _tiles(kernel: Any, like: Tensor, padded: int) -> tuple[int, int, int, int]:
+    gpu = current_gpu()
+    if padded > 128 or like.element_size() > 2 or not gpu.matrix_units:
+        return SMALL_TILE
+    own, step, warps, stages = TILES[kernel][max(64, padded)]
+    return own, step, warps, gpu.stages(stages)
+
+
+def _launch(kernel: Any, inputs: tuple[Any, ...], length: int, width: int, queries: int, keys: int) -> None:
+    padded, tokens = max(16, triton.next_power_of_2(width)), len(inputs[0])
+    own, step, warps, stages = _tiles(kernel, inputs[0], padded)
     columns = (queries * width, (queries + keys) * width, (queries + 2 * keys) * width)
     even, scale = length % own == 0 and width == padded, width**-0.5
     shape = Shape(queries, keys, width, padded, *columns, even, scale, scale * math.log2(math.e))
-    grid = (triton.cdiv(length, own), keys if kernel is flash.key_backward else queries, tokens // length)
-    kernel[grid](*tensors, length, shape, own, step, num_warps=warps, num_stages=stages)
+    heads = keys if kernel in (flash.key_backward, flash.fill_cache) else queries
+    fusing = kernel in (flash.query_backward, flash.key_backward)  # see `flash._mix`
+    kernel[triton.cdiv(length, own), heads, tokens // length](
+        *inputs, length, shape, own, step, num_warps=warps, num_stages=stages, enable_fp_fusion=fusing
+    )
+
+
+def attend_with_cache(
+    qkv: Tensor, gains: tuple[Any, Any], rotate: Rotary, heads: Heads, cache: Cache
+) -> Tensor:
+    """Store the new keys and values, and give each query the bits that a training pass would."""
+    qkv, counts = qkv.contiguous(), (heads.queries, heads.keys)
+    qk = qk_norm.rotate(qkv, gains, rotate.cos, rotate.sin, *counts, heads.eps, cache.starts)
+    mixed = qkv.new_empty(len(qkv), heads.queries * heads.width)
+    held = (cache.keys, cache.values, cache.slots, cache.starts, cache.keys.shape[2])
+    shape = (len(qkv) // len(cache.slots), heads.width, *counts)
+    _launch(flash.fill_cache, (qk, qkv, *held), *shape)
+    _launch(flash.cached_forward, (qk, mixed, *held), *shape)
+    return mixed
 
 
 def _outputs(qkv: Tensor, cos: Tensor, queries: int) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,8 @@ def _tile(
     head: tl.tensor, STRIDE: tl.constexpr, first: tl.tensor, ROWS: tl.constexpr, SHAPE: tl.constexpr
 ) -> Any:
     """Pointers to [ROWS, padded width] of a head whose tokens lie STRIDE apart."""
-    return head + (first + tl.arange(0, ROWS))[:, None] * STRIDE + tl.arange(0, SHAPE.padded)[None, :]
+    corner = head + tl.cast(first, tl.int64) * STRIDE  # a long row of a wide model is past int32
+    return corner + (tl.arange(0, ROWS)[:, None] * STRIDE + tl.arange(0, SHAPE.padded)[None, :])
 
 
 @triton.jit
@@ -73,6 +74,41 @@ def _heads(
 
 
 @triton.jit
+def _mix(
+    q: tl.tensor,
+    own: tl.tensor,
+    keys: tl.tensor,
+    KEY_STRIDE: tl.constexpr,
+    values: tl.tensor,
+    VALUE_STRIDE: tl.constexpr,
+    seen_by_all: tl.tensor,
+    stop: tl.tensor,
+    length: tl.tensor,
+    SHAPE: tl.constexpr,
+    STEP: tl.constexpr,
+) -> Any:
+    """The outputs and log-sum-exps of queries at positions `own`, over the keys before `stop`.
+
+    Keys are taken in blocks at absolute positions, and a masked one adds an exact zero. So a query gets the same
+    bits in any tile, with or without a cache. For that too, only the multiply-adds that are written out are fused.
+    """
+    top, total = tl.full(own.shape, -float("inf"), tl.float32), tl.zeros(own.shape, tl.float32)
+    out = tl.zeros(q.shape, tl.float32)
+    for MASKED in tl.static_range(2):
+        for start in range(seen_by_all * MASKED, stop if MASKED else seen_by_all, STEP):
+            scores = _dot(q, tl.trans(_load(keys, KEY_STRIDE, start, length, STEP, SHAPE)))
+            if MASKED:
+                scores = tl.where(own[:, None] >= start + tl.arange(0, STEP)[None, :], scores, -float("inf"))
+            higher = tl.maximum(top, tl.max(scores, 1) * SHAPE.scale2)
+            weights, shrink = tl.exp2(tl.fma(scores, SHAPE.scale2, -higher[:, None])), tl.exp2(top - higher)
+            top, total = higher, tl.fma(total, shrink, tl.sum(weights, 1))
+            out = _dot(
+                weights, _load(values, VALUE_STRIDE, start, length, STEP, SHAPE), out * shrink[:, None]
+            )
+    return out / total[:, None], top + tl.log2(total)
+
+
+@triton.jit
 def forward(
     qk: tl.tensor,
     qkv: tl.tensor,
@@ -86,19 +122,65 @@ def forward(
     first, head = (tl.num_programs(0) - 1 - tl.program_id(0)) * OWN, tl.program_id(1)  # the longest first
     token, queries, keys, values = _heads(qk, qkv, length, head, SHAPE)
     q, own = _load(queries, SHAPE.qk, first, length, OWN, SHAPE), first + tl.arange(0, OWN)
-    top, total = tl.full([OWN], -float("inf"), tl.float32), tl.zeros([OWN], tl.float32)
-    out = tl.zeros(q.shape, tl.float32)
-    for DIAGONAL in tl.static_range(2):
-        for start in range(first * DIAGONAL, first + OWN * DIAGONAL, STEP):
-            scores = _dot(q, tl.trans(_load(keys, SHAPE.qk, start, length, STEP, SHAPE)))
-            if DIAGONAL:
-                scores = tl.where(own[:, None] >= start + tl.arange(0, STEP)[None, :], scores, -float("inf"))
-            higher = tl.maximum(top, tl.max(scores, 1) * SHAPE.scale2)
-            weights, shrink = tl.exp2(scores * SHAPE.scale2 - higher[:, None]), tl.exp2(top - higher)
-            top, total = higher, total * shrink + tl.sum(weights, 1)
-            out = _dot(weights, _load(values, SHAPE.qkv, start, length, STEP, SHAPE), out * shrink[:, None])
-    _store(mixed + token * SHAPE.q + head * SHAPE.width, SHAPE.q, first, length, out / total[:, None], SHAPE)
-    tl.store(log_sums + token * SHAPE.queries + head * length + own, top + tl.log2(total), own < length)
+    out, log_sum = _mix(q, own, keys, SHAPE.qk, values, SHAPE.qkv, first, first + OWN, length, SHAPE, STEP)
+    _store(mixed + token * SHAPE.q + head * SHAPE.width, SHAPE.q, first, length, out, SHAPE)
+    tl.store(log_sums + token * SHAPE.queries + head * length + own, log_sum, own < length)
+
+
+@triton.jit
+def fill_cache(
+    qk: tl.tensor,
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots: tl.tensor,
+    starts: tl.tensor,
+    capacity: tl.tensor,
+    length: tl.tensor,
+    SHAPE: tl.constexpr,
+    OWN: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Copy each row's new keys and values to their places in [slots, key heads, capacity, width]."""
+    first, key_head, row = tl.program_id(0) * OWN, tl.program_id(1), tl.program_id(2)
+    _, _, new_keys, new_values = _heads(qk, qkv, length, key_head * (SHAPE.queries // SHAPE.keys), SHAPE)
+    at = ((tl.load(slots + row) * SHAPE.keys + key_head) * capacity + tl.load(starts + row)) * SHAPE.width
+    _store(keys + at, SHAPE.width, first, length, _load(new_keys, SHAPE.qk, first, length, OWN, SHAPE), SHAPE)
+    _store(
+        values + at,
+        SHAPE.width,
+        first,
+        length,
+        _load(new_values, SHAPE.qkv, first, length, OWN, SHAPE),
+        SHAPE,
+    )
+
+
+@triton.jit
+def cached_forward(
+    qk: tl.tensor,
+    mixed: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots: tl.tensor,
+    starts: tl.tensor,
+    capacity: tl.tensor,
+    length: tl.tensor,
+    SHAPE: tl.constexpr,
+    OWN: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """`forward` for rows that begin at `starts`, with the keys and values of their slots."""
+    first, head, row = tl.program_id(0) * OWN, tl.program_id(1), tl.program_id(2)
+    token, start = row.to(tl.int64) * length, tl.load(starts + row).to(tl.int32)
+    q = _load(qk + token * SHAPE.qk + head * SHAPE.width, SHAPE.qk, first, length, OWN, SHAPE)
+    at = (tl.load(slots + row) * SHAPE.keys + head // (SHAPE.queries // SHAPE.keys)) * capacity * SHAPE.width
+    own, stop = start + first + tl.arange(0, OWN), start + tl.minimum(first + OWN, length)
+    seen_by_all = (start + first) // STEP * STEP
+    out, _ = _mix(
+        q, own, keys + at, SHAPE.width, values + at, SHAPE.width, seen_by_all, stop, stop, SHAPE, STEP
+    )
+    _store(mixed + token * SHAPE.q + head * SHAPE.width, SHAPE.q, first, length, out, SHAPE)
 
 
 @triton.jit

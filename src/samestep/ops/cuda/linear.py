@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep.ops.cuda import rowwise
+
 
 def stacked(weights: Sequence[Tensor]) -> Tensor:
     """The matrices one above the other: a view if they lie so in the flat buffer, else a passing copy."""
@@ -19,23 +21,28 @@ def stacked(weights: Sequence[Tensor]) -> Tensor:
     return first.as_strided((rows, first.shape[1]), (first.shape[1], 1))
 
 
-# A custom operator, since the compiler would save the result of a `cat` that it could see.
-@torch.library.custom_op("samestep::stacked_product", mutates_args=())
-def _product(x: Tensor, weights: list[Tensor], transposed: bool) -> Tensor:
-    matrix = stacked(weights)
-    return x @ (matrix.T if transposed else matrix)
+# Custom operators, since the compiler would save the result of a `cat` that it could see.
+@torch.library.custom_op("samestep::linear", mutates_args=())
+def _forward(x: Tensor, weights: list[Tensor], invariant: bool) -> Tensor:
+    return rowwise.product(x, stacked(weights)) if invariant else x @ stacked(weights).T
 
 
-@_product.register_fake
-def _(x: Tensor, weights: list[Tensor], transposed: bool) -> Tensor:
-    return x.new_empty(len(x), sum(map(len, weights)) if transposed else weights[0].shape[1])
+@torch.library.custom_op("samestep::linear_input_gradient", mutates_args=())
+def _input_gradient(grad: Tensor, weights: list[Tensor]) -> Tensor:
+    return grad @ stacked(weights)
+
+
+_forward.register_fake(lambda x, weights, invariant: x.new_empty(len(x), sum(map(len, weights))))
+_input_gradient.register_fake(lambda grad, weights: grad.new_empty(len(grad), weights[0].shape[1]))
 
 
 class Linear(torch.autograd.Function):
+    """If `invariant`, the forward product is ours, and otherwise the vendor's, which rounds by the batch's shape."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> Tensor:
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None, *weights)
-        return _product(x, list(weights), True)
+    def forward(ctx: Any, invariant: bool, x: Tensor, *weights: Tensor) -> Tensor:
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None, *weights)
+        return _forward(x, list(weights), invariant)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -43,4 +50,4 @@ class Linear(torch.autograd.Function):
         grad_weights: Sequence[Tensor | None] = [None] * len(weights)
         if x is not None:
             grad_weights = (grad.T @ x).split([len(weight) for weight in weights])
-        return _product(grad, weights, False), *grad_weights
+        return None, _input_gradient(grad, weights), *grad_weights

@@ -16,6 +16,7 @@ from torch import Tensor
 def _locate(
     cos: tl.tensor,
     sin: tl.tensor,
+    starts: tl.tensor,
     tokens: tl.tensor,
     length: tl.tensor,
     QUERIES: tl.constexpr,
@@ -29,7 +30,10 @@ def _locate(
     pairs, half = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, HALF)[None, :]
     token, inside = pairs // heads, (pairs < tokens * heads) & (half < WIDTH // 2)
     column = (pairs % heads + tl.program_id(1) * QUERIES) * WIDTH + half
-    angle = token % length * WIDTH + WIDTH // 2 + half
+    position = token % length
+    if starts is not None:
+        position += tl.load(starts + token // length, token < tokens, 0).to(tl.int32)
+    angle = position * WIDTH + WIDTH // 2 + half
     return (
         token.to(tl.int64),
         column,
@@ -52,13 +56,14 @@ def _gain(q_gain: tl.tensor, k_gain: tl.tensor, WIDTH: tl.constexpr, HALF: tl.co
     return tl.where(tl.program_id(1) == 0, q1, k1), tl.where(tl.program_id(1) == 0, q2, k2)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _forward(
     qkv: tl.tensor,
     q_gain: tl.tensor,
     k_gain: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
+    starts: tl.tensor,
     qk: tl.tensor,
     tokens: tl.tensor,
     length: tl.tensor,
@@ -69,7 +74,7 @@ def _forward(
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    token, column, inside, c, s = _locate(cos, sin, tokens, length, QUERIES, KEYS, WIDTH, HALF, ROWS)
+    token, column, inside, c, s = _locate(cos, sin, starts, tokens, length, QUERIES, KEYS, WIDTH, HALF, ROWS)
     x1, x2 = _halves(qkv + token * ((QUERIES + 2 * KEYS) * WIDTH) + column, inside, WIDTH)
     if q_gain is not None:
         g1, g2 = _gain(q_gain, k_gain, WIDTH, HALF)
@@ -98,7 +103,7 @@ def _backward(
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    token, column, inside, c, s = _locate(cos, sin, tokens, length, QUERIES, KEYS, WIDTH, HALF, ROWS)
+    token, column, inside, c, s = _locate(cos, sin, None, tokens, length, QUERIES, KEYS, WIDTH, HALF, ROWS)
     place = token * ((QUERIES + 2 * KEYS) * WIDTH) + column
     d1, d2 = _halves(grad + place, inside, WIDTH)
     d1, d2 = d1 * c + d2 * s, d2 * c - d1 * s
@@ -125,13 +130,24 @@ def tiling(tokens: int, queries: int, width: int) -> tuple[int, int, int]:
 
 
 def rotate(
-    qkv: Tensor, gains: tuple[Any, Any], cos: Tensor, sin: Tensor, queries: int, keys: int, eps: float
+    qkv: Tensor,
+    gains: tuple[Any, Any],
+    cos: Tensor,
+    sin: Tensor,
+    queries: int,
+    keys: int,
+    eps: float,
+    starts: Tensor | None = None,
 ) -> Tensor:
-    """[tokens, q and k and v] -> [tokens, q and k]."""
+    """[tokens, q and k and v] -> [tokens, q and k]. Rows begin at `starts`, or else fill the tables."""
     (length, width), tokens = cos.shape, len(qkv)
+    if starts is not None:
+        length = tokens // len(starts)
     tiles, *tile = tiling(tokens, queries, width)
     qk = qkv.new_empty(tokens, (queries + keys) * width)
-    _forward[tiles, 2](qkv, *gains, cos, sin, qk, tokens, length, eps, queries, keys, width, *tile)
+    sizes = (tokens, length, eps, queries, keys, width, *tile)
+    # Unfused, so that the kernels with and without `starts` cannot round differently.
+    _forward[tiles, 2](qkv, *gains, cos, sin, starts, qk, *sizes, enable_fp_fusion=False)
     return qk
 
 

@@ -8,7 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE = {"ROWS": 128, "COLUMNS": 64, "TERMS": 64, "num_warps": 8, "num_stages": 4}
+from samestep.ops.cuda.gpu import current_gpu
+
+TILE = {"ROWS": 128, "COLUMNS": 64, "TERMS": 64, "num_warps": 8}
+STAGES = 4
 GROUP = 8  # tiles of rows that run side by side, and so share their columns in the cache
 
 
@@ -61,7 +64,7 @@ def gpu_product(
     out = _empty_result(*inputs)
     (m, n), k = out.shape[-2:], a_high.shape[-1]
     tiles = out.numel() // (m * n) * triton.cdiv(m, TILE["ROWS"]) * triton.cdiv(n, TILE["COLUMNS"])
-    _kernel[tiles,](*inputs, out, m, n, k, GROUP=GROUP, **TILE)
+    _kernel[tiles,](*inputs, out, m, n, k, GROUP=GROUP, num_stages=current_gpu().stages(STAGES), **TILE)
     return out
 
 

@@ -26,7 +26,7 @@ def product(a: Tensor, b: Tensor, b_is_whole: bool = False) -> Tensor:
         return torch.ops.samestep.cpu_product(a, b, b_is_whole)
     a, row = on_grid(a, -1, BITS)
     b, column = (b, torch.ones_like(b[..., :1, :])) if b_is_whole else on_grid(b, -2, BITS)
-    if compiling and a.is_cuda and terms < GPU_TERMS:
+    if compiling and a.is_cuda and terms < GPU_TERMS and _gpu_has_int8(a.device):
         planes = [_aligned(plane) for whole in (a, b.mT) for plane in limbs(whole)]
         return torch.ops.samestep.gpu_product(*planes, row, column)
     plain = a.is_cpu and a.dim() == 2 and not compiling
@@ -64,6 +64,11 @@ def fits_cpu_kernel(a: Tensor) -> bool:
 
 def _aligned(plane: Tensor) -> Tensor:
     return torch.nn.functional.pad(plane, (0, -plane.shape[-1] % GPU_ALIGNMENT)).contiguous()
+
+
+def _gpu_has_int8(device: torch.device) -> bool:
+    """Triton has no int8 product below capability 8. AMD's GPUs report 9 or more."""
+    return torch.cuda.get_device_properties(device).major >= 8
 
 
 @functools.cache
