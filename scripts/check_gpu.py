@@ -20,7 +20,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 RUNS, MODELS = "tests/test_cuda.py::", "tests/models/test_cuda.py::"
-KERNELS = "tests/ops/test_tuned.py"
+KERNELS = "tests/ops/"  # these tests run in pytest's own process
 # What is claimed, the tests that settle it, and how many of them run side by side.
 CHECKS = [
     (
@@ -28,7 +28,8 @@ CHECKS = [
         f"{RUNS}test_the_default_step_has_one_hash",
         1,
     ),
-    ("every kernel agrees with the reference", f"{KERNELS} -k cuda", 2),
+    ("every kernel agrees with the reference", f"{KERNELS}test_tuned.py -k cuda", 2),
+    ("decoding has the bits of the training pass", f"{KERNELS}test_gpu_invariance.py", 3),
     ("--ops portable gives the golden hashes", f"{RUNS}test_portable_gives_the_golden_hashes", 6),
     ("NCCL gives one hash under ZeRO and --tp", f"{RUNS}test_one_hash_over_nccl", 2),
     ("a run learns, and audit replays it", f"{RUNS}test_a_run_learns_and_audit_replays_it", 1),

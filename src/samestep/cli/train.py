@@ -43,6 +43,7 @@ def main(argv: Sequence[str]) -> int:
         from samestep.mesh import hardware, slurm
         from samestep.mesh.rendezvous import current_job
         from samestep.run import job, run_folder
+        from samestep.run.self_test import resolve_tested
         from samestep.run.sinks import Listeners, sinks_for
         from samestep.run.spec import Request, resolve_run
 
@@ -56,7 +57,8 @@ def main(argv: Sequence[str]) -> int:
     out = begun or options.out or run_folder.default_folder(options.resume)
     request = Request(flags, base, out, options.resume or bool(begun), options.stop_after, options.parent)
     first = place is None or place.rank == 0
-    spec = resolve_run(request, console.note, console.warn) if first else resolve_run(request)
+    resolve = resolve_run if options.dry_run else resolve_tested
+    spec = resolve(request, console.note, console.warn) if first else resolve(request)
     listener = Listeners([display.Progress(), *sinks_for(spec.config.output, console.warn)])
     if first:
         display.show_spec(spec, memory=options.dry_run)

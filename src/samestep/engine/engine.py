@@ -11,7 +11,7 @@ from torch import Tensor
 
 from samestep.engine import noise
 from samestep.engine.evaluation import Windows, rows_in_a_pass, validation_loss
-from samestep.engine.graphs import Graph, GraphedMicroBatches
+from samestep.engine.graphs import Graph, GraphedMicroBatches, can_capture
 from samestep.engine.module import ShardedModule
 from samestep.engine.objective import Dataset, MicroBatch, Objective
 from samestep.engine.reducer import Reduced, Reducer
@@ -141,7 +141,7 @@ class Engine(GradientEngine):
         mesh, weights, partition = sharded.mesh, sharded.weights, sharded.weights.partition
         # A graph holds no collective, so the backward pass must have none in it.
         alone = mesh.tp.size == 1 and partition.zero < 2 and len(weights.buckets) == 1
-        capturable = mesh.device.type == "cuda" and objective.capturable and alone
+        capturable = can_capture(mesh.device) and objective.capturable and alone
         super().__init__(
             mesh,
             partition,

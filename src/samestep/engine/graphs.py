@@ -10,6 +10,12 @@ from samestep.engine.reducer import Compute, Reducer
 from samestep.mesh import hardware
 
 T = TypeVar("T")
+REGISTERS_GENERATORS = torch.__version__ < "2.14"  # later versions find them during the capture
+
+
+def can_capture(device: torch.device) -> bool:
+    """Whether this device has graphs and streams."""
+    return device.type == "cuda"
 
 
 class Graph(Generic[T]):
@@ -33,7 +39,7 @@ class Graph(Generic[T]):
                 result = self._function()
             torch.cuda.current_stream().wait_stream(self._stream)
             for generator in self._generators:
-                if generator.get_offset():  # it was drawn from
+                if REGISTERS_GENERATORS and generator.get_offset():  # it was drawn from
                     self._graph.register_generator_state(generator)
             return result
         if not self._captured:

@@ -4,9 +4,10 @@ import contextlib
 import ctypes
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from samestep.errors import RunError
@@ -18,6 +19,10 @@ LONGEST_NAP_SECONDS = 2 * POLL_SECONDS
 
 class RankLost(RunError):
     """This rank is healthy, but another has died or gone silent."""
+
+    def __init__(self, message: str, silent: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.silent = list(silent)  # those that are known to be lost
 
 
 def name_ranks(ranks: list[int]) -> str:
@@ -77,13 +82,16 @@ class Watch:
         began, self._waiting = time.monotonic(), True
         try:
             yield
+        except torch.OutOfMemoryError:  # this rank's own trouble, though it is a RuntimeError
+            raise
         except (RuntimeError, TimeoutError, ProcessLookupError) as error:
             late = time.monotonic() - began >= self.timeout
             silent = self._silent()
             if not silent:
                 raise RankLost(f"rank {self.rank} lost contact with the other ranks: {error}") from error
             how = f"was silent for {self.timeout:g} s (--timeout)" if late else "died or stopped answering"
-            raise RankLost(f"{name_ranks(silent)} {how}") from error
+            cause = " ".join(str(error).split())[:200]
+            raise RankLost(f"{name_ranks(silent)} {how}; rank {self.rank} saw: {cause}", silent) from error
         finally:
             self._waiting = False
 

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from samestep.errors import flag
 from samestep.files import cache_folder
 from samestep.mesh import hardware
@@ -13,24 +15,33 @@ from samestep.mesh.launch import RankFailed, launch
 from samestep.mesh.mesh import Mesh, connect
 from samestep.mesh.rendezvous import current_job
 from samestep.mesh.signals import on_stop_signal
+from samestep.ops.choose import missing_compiler
 from samestep.run import run_folder
 from samestep.run.listener import Listener
 from samestep.run.live_folder import Anchor
 from samestep.run.loop import train
-from samestep.run.memory import require_room
+from samestep.run.memory import explaining_shortage, require_room
 from samestep.run.spec import RunSpec
 from samestep.run.trainer import Trainer
 from samestep.version import __version__
 
 
-def connect_for(spec: RunSpec) -> contextlib.AbstractContextManager[Mesh]:
-    layout = spec.config.layout
+def prepare_process(device: str) -> None:
+    """Make the settings that a run needs before its first product."""
     hardware.keep_freed_memory()
-    if spec.device == "cuda":
+    if device == "cuda":
         hardware.forbid_tf32()
+        # torch 2.14 calls Triton even for some plain products.
+        if missing_compiler(device) and hasattr(torch.backends, "python_native"):
+            torch.backends.python_native.triton.enabled = False
     # By default torch keeps compiled kernels in the temporary folder, which a restart or a new job empties.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))
     os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "compiled" / "triton"))
+
+
+def connect_for(spec: RunSpec) -> contextlib.AbstractContextManager[Mesh]:
+    layout = spec.config.layout
+    prepare_process(spec.device)
     return connect(
         spec.device,
         tp=layout.tp,
@@ -42,7 +53,7 @@ def connect_for(spec: RunSpec) -> contextlib.AbstractContextManager[Mesh]:
 
 def run(spec: RunSpec, listener: Listener) -> dict[str, Any] | None:
     """Returns the summary, except on torchrun's other ranks."""
-    require_room(spec)
+    require_room(spec, listener.warn)
     signals: list[int] = []  # stop signals so far; forked ranks inherit both it and the handler
     with on_stop_signal(signals.append), contextlib.ExitStack() as stack:
         if job := current_job():
@@ -103,4 +114,5 @@ def _run_rank(spec: RunSpec, listener: Listener, signals: list[int], launcher: s
             listener.warn(
                 "ranks share a GPU, which gives the same bits but is slower than one rank for each GPU"
             )
-        return train(Trainer(spec, mesh), listener, signals)
+        with explaining_shortage(mesh.rank):
+            return train(Trainer(spec, mesh), listener, signals)

@@ -4,17 +4,22 @@ It follows the buffers that engine/ and optim/ make, from the model's shapes alo
 with the measured peak on a CPU.
 """
 
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+
+import torch
 
 from samestep.engine.evaluation import EVAL_TOKENS
 from samestep.engine.module import blocks_of
-from samestep.errors import UsageError
+from samestep.errors import RunError, UsageError
 from samestep.mesh import hardware, limits, shared_memory
 from samestep.mesh.rendezvous import current_job
 from samestep.mesh.tree import buffers_for, maximal_subtrees, split_evenly
 from samestep.run.loop import SAVE_SECONDS
 from samestep.run.spec import RunSpec
 
+REMEDY = "Try --recompute, a higher --zero, or a smaller --micro-batch or model"
 KERNELS = 50e6  # what a rank adds to the imported program: the libraries' code and work space
 CUDA_ON_DEVICE, CUDA_ON_HOST = 1e9, 2e9  # the context, with cuBLAS and NCCL
 SLACK = 1.05  # the allocator's
@@ -135,17 +140,32 @@ def _saves_in_background(spec: RunSpec, trained: float) -> bool:
 
 def shortage(spec: RunSpec, needs: Estimate, allowance: float = 1) -> str | None:
     """What does not fit, if anything."""
-    remedy = "Try --recompute, a higher --zero, or a smaller --micro-batch or model"
     if spec.device == "cuda" and needs.rank > allowance * (there := hardware.gpu_memory()):
-        return f"a rank needs about {needs.rank / 1e9:,.1f} GB of memory, and a GPU has {there / 1e9:,.1f} GB. {remedy}"
+        return f"a rank needs about {needs.rank / 1e9:,.1f} GB of memory, and a GPU has {there / 1e9:,.1f} GB. {REMEDY}"
     if not hardware.imagined_gpu and needs.host > allowance * (there := limits.host_memory()):
         return (
             f"the ranks on this host need about {needs.host / 1e9:,.1f} GB of memory, and may use "
-            f"{there / 1e9:,.1f} GB. {remedy}; with --save-every 0, no checkpoint needs a copy"
+            f"{there / 1e9:,.1f} GB. {REMEDY}; with --save-every 0, no checkpoint needs a copy"
         )
     return None
 
 
-def require_room(spec: RunSpec) -> None:
-    if problem := shortage(spec, estimate(spec), allowance=TOLERANCE):
+def require_room(spec: RunSpec, warn: Callable[[str], None]) -> None:
+    """Refuse a run that cannot fit, and warn of one that may not."""
+    needs = estimate(spec)
+    if problem := shortage(spec, needs, allowance=TOLERANCE):
         raise UsageError(f"{problem}. --dry-run shows where it goes")
+    if problem := shortage(spec, needs):
+        warn(problem)
+
+
+@contextlib.contextmanager
+def explaining_shortage(rank: int) -> Iterator[None]:
+    """Turn torch's error for a full GPU into one with the way out."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        facts = "; ".join(str(error).split(". ")[1:3])  # what it asked for, and what was free
+        raise RunError(
+            f"rank {rank} ran out of GPU memory ({facts}). {REMEDY}; checkpoints are intact"
+        ) from error
