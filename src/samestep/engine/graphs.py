@@ -59,7 +59,7 @@ class GraphedMicroBatches:
         self._reducer, self._compute, self._device = reducer, compute, reducer.mesh.device
         self._batches: dict[int, MicroBatch] = {}
         # A generator each, since a graph cannot seed one between micro-batches.
-        self._generators = {index: torch.Generator(self._device) for index in reducer.mine}
+        self._generators = {index: hardware.new_generator(self._device) for index in reducer.mine}
         self.running = False
         self.run = Graph(self._accumulate, list(self._generators.values()))
 

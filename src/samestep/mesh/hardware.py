@@ -19,16 +19,17 @@ from torch import Tensor
 from samestep.errors import UsageError
 
 # Raised, for a type of device, by any commit whose kernels round differently. Release 7a89e27 recorded none: it is 1.
-ARITHMETIC = {"cpu": 2, "cuda": 2}
+ARITHMETIC = {"cpu": 2, "cuda": 3}
 
 # What a fact was in the releases that did not record it, where that is known.
 UNRECORDED = {"arithmetic": 1}
-# Variables by which MKL, oneDNN, OpenBLAS and torch choose their kernels, or how threads cut a sum.
+# Variables by which MKL, oneDNN, OpenBLAS, Triton and torch choose their kernels, or how threads cut a sum.
 MATHS_SWITCHES = re.compile(
     r"MKL_(CBWR|ENABLE_INSTRUCTIONS|DEBUG_CPU_TYPE|NUM_STRIPES|DOMAIN_NUM_THREADS|THREADING_LAYER|BLAS_COMPUTE_MODE)"
     r"|(ONE|MKL)?DNNL?_(MAX_CPU_ISA|CPU_ISA_HINTS|DEFAULT_FPMATH_MODE)|OPENBLAS_CORETYPE|OMP_(DYNAMIC|THREAD_LIMIT)"
     r"|TORCH_(MKLDNN_MATMUL_\w+|LINEAR_FLATTEN_3D|BLAS_PREFER_\w+|CUDNN_SDPA_\w+)|DISABLE_ADDMM_CUDA_LT"
     r"|CUBLAS(LT_WORKSPACE_SIZE|_EMULAT\w+)|TORCHINDUCTOR_(MAX_AUTOTUNE|COORDINATE_DESCENT|CPP_|EMULATE_)\w*"
+    r"|TORCHINDUCTOR_(USE_FAST_MATH|BATCH_INVARIANT|MIX_ORDER_REDUCTION)\w*|TRITON_(DEFAULT_FP_FUSION|F32_DEFAULT)"
 )
 imagined_gpu: float | None = None  # see `imagine_gpus`
 
@@ -79,9 +80,21 @@ def device_type(wanted: str) -> str:
                 raise UsageError(
                     f"torch sees a GPU but cannot use it ({cause}); update the driver, or use --device cpu"
                 )
+        _require_kernels_for_gpu()
     if wanted == "cuda" and not gpus:
         raise UsageError("--device cuda was given, but torch sees no GPU; use --device cpu")
     return wanted if wanted != "auto" else "cuda" if gpus else "cpu"
+
+
+def _require_kernels_for_gpu() -> None:
+    """A build of torch runs on GPUs of its oldest architecture and later ones."""
+    built = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", name))]
+    major, minor = torch.cuda.get_device_capability()
+    if built and 10 * major + minor < min(built):
+        raise UsageError(
+            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name()}, whose capability is "
+            f"{major}.{minor}; install a build of torch for an older CUDA, or use --device cpu"
+        )
 
 
 @functools.cache
@@ -156,6 +169,9 @@ def pin(device: torch.device, threads: int) -> None:
     torch.set_num_threads(threads)
     if device.type == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        # It would pick each product's kernel by timing. The variable overrules the call.
+        os.environ.pop("PYTORCH_TUNABLEOP_ENABLED", None)
+        torch.cuda.tunable.enable(False)
         torch.cuda.set_device(device)
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -203,6 +219,10 @@ def peak_flops(device: torch.device) -> float | None:
 def generator(device: torch.device) -> torch.Generator:
     """The one that torch's random functions use on this device."""
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+def new_generator(device: torch.device) -> torch.Generator:
+    return torch.Generator(device)
 
 
 def upload(source: Tensor, into: Tensor) -> Tensor:

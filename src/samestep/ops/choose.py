@@ -1,7 +1,10 @@
 """Which implementation of the operations a recipe names."""
 
+import importlib.util
 import os
 import shutil
+import sysconfig
+from pathlib import Path
 
 from samestep.errors import UsageError
 from samestep.ops.cpu import CpuOps, library
@@ -47,6 +50,14 @@ def missing_compiler(device: str) -> str | None:
     """Why nothing can be compiled for this device, if that is so."""
     variable, usual = ("CXX", library.COMPILERS) if device == "cpu" else ("CC", ("gcc", "clang"))
     names = (os.environ[variable],) if variable in os.environ else usual
-    if any(map(shutil.which, names)):
+    if not any(map(shutil.which, names)):
+        return f"{' or '.join(names)} was not found; install one, or name it in ${variable}"
+    if device == "cpu":
         return None
-    return f"{' or '.join(names)} was not found; install one, or name it in ${variable}"
+    if not importlib.util.find_spec("triton"):
+        return "Triton is not installed; install the version that your torch asks for"
+    # Triton builds its launchers against Python. Debian's own scheme of paths points away from the headers.
+    headers = {sysconfig.get_path("include"), sysconfig.get_path("include", "posix_prefix")}
+    if not any(Path(folder, "Python.h").exists() for folder in headers):
+        return "Python.h was not found; install Python's headers, which Debian and Ubuntu call python3-dev"
+    return None

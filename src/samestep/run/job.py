@@ -32,8 +32,8 @@ def prepare_process(device: str) -> None:
     if device == "cuda":
         hardware.forbid_tf32()
         # torch 2.14 calls Triton even for some plain products.
-        if missing_compiler(device) and hasattr(torch.backends, "python_native"):
-            torch.backends.python_native.triton.enabled = False
+        if missing_compiler(device) and (native := getattr(torch.backends, "python_native", None)):
+            native.triton.enabled = False
     # By default torch keeps compiled kernels in the temporary folder, which a restart or a new job empties.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))
     os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "compiled" / "triton"))

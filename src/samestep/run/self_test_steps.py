@@ -38,6 +38,11 @@ GRADIENT_TOLERANCE, UPDATE_TOLERANCE = {True: 0.1, False: 0.002}, {True: 0.3, Fa
 class Outcome(NamedTuple):
     gradients: dict[str, Tensor]  # of the first step
     change: Tensor  # of the flat weights over all steps
+    figures: list[tuple[float, float]]  # each step's loss and gradient norm
+
+    def has_bits_of(self, other: "Outcome") -> bool:
+        same_gradients = all(map(torch.equal, self.gradients.values(), other.gradients.values()))
+        return same_gradients and torch.equal(self.change, other.change) and self.figures == other.figures
 
 
 def take_steps(flags: Settings, device: torch.device) -> Outcome:
@@ -47,18 +52,20 @@ def take_steps(flags: Settings, device: torch.device) -> Outcome:
     gradients = {
         part.shard.name: part.values(flat).to("cpu", copy=True) for part in trainer.partition.updated(0)
     }
-    for _ in range(STEPS):
-        trainer.step()
-    return Outcome(gradients, (trainer.weights.master - first).cpu())
+    rows = [trainer.step().row for _ in range(STEPS)]
+    figures = [(row["loss"], row["grad_norm"]) for row in rows]
+    return Outcome(gradients, (trainer.weights.master - first).cpu(), figures)
 
 
 def find_fault(path: Settings, device: torch.device) -> str | None:
     if path["ops"] == "portable":
         return _portable_fault(path, device)
     plain = take_steps(path | {"graphs": False}, device)
-    if not torch.equal(take_steps(path | {"graphs": False}, device).change, plain.change):
+    if not plain.change.isfinite().all():
+        return "the steps were not finite"
+    if not take_steps(path | {"graphs": False}, device).has_bits_of(plain):
         return "the same steps gave other bits the second time"
-    if path["graphs"] and not torch.equal(take_steps(path, device).change, plain.change):
+    if path["graphs"] and not take_steps(path, device).has_bits_of(plain):
         return "steps gave other bits in a CUDA graph and on streams"
     expected = take_steps(
         path | {"ops": "reference", "compile": False, "bf16": False, "flash": False}, device
@@ -74,7 +81,7 @@ def find_fault(path: Settings, device: torch.device) -> str | None:
 def _portable_fault(path: Settings, device: torch.device) -> str | None:
     """Portable's bits are the CPU's. Compiling a whole step would take minutes, so three operations stand for it."""
     eager = path | {"compile": False}
-    if not torch.equal(take_steps(eager, device).change, take_steps(eager, torch.device("cpu")).change):
+    if not take_steps(eager, device).has_bits_of(take_steps(eager, torch.device("cpu"))):
         return "--ops portable gave other bits than on the CPU"
     x, gain, weight = torch.randn(70, 96), torch.randn(96), torch.randn(80, 96)
 
