@@ -120,7 +120,7 @@ BAD_CONFIGS = {
     "betas = [0.9]": "a list of 2",
     "lr = 0.1\nmax-lr = 0.2": "set twice",
     "steps = ": "not valid TOML",
-    "format = 2": "upgrade samestep",
+    "format = 3": "upgrade samestep",
     "a = " + "[" * 5000: "not valid TOML",
 }
 

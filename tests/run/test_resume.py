@@ -132,7 +132,7 @@ def test_with_no_intact_checkpoint_nothing_is_overwritten(tmp_path, stopped):
 def test_a_newer_format_is_not_taken_for_damage(tmp_path, stopped):
     shutil.copytree(stopped, tmp_path / "run")
     edit_manifest(
-        tmp_path / "run" / "checkpoints" / "step-00000012", lambda m: m.update(format=2), sealed=True
+        tmp_path / "run" / "checkpoints" / "step-00000012", lambda m: m.update(format=3), sealed=True
     )
     result = command("train --resume --out", tmp_path / "run")
     assert result.status == 2 and "Upgrade samestep" in result.err

@@ -14,7 +14,7 @@ from samestep.checkpoint.tensor_file import TensorFile
 from samestep.errors import NewerFormat, RunError
 from samestep.mesh.shard import Shard
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 CHECKPOINTS = "checkpoints"
 SHARD_FILE = re.compile(r"rank\d+-\d+\.safetensors")

@@ -15,7 +15,8 @@ from samestep.checkpoint.tensor_file import TensorFile, bytes_of, header_for
 from samestep.errors import NewerFormat, RunError, UsageError
 from samestep.mesh.hardware import one_thread
 
-FORMAT = 1
+FORMAT = 2
+KEPT_BASE = "base.safetensors"  # in a LoRA run's folder: its copy of a base that another run could replace
 Tensors = Iterable[tuple[str, Tensor]]  # whole tensors in name order, which may be made one at a time
 Shapes = Mapping[str, Sequence[int]]
 

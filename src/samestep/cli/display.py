@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from samestep.cli import console
-from samestep.data.conversations import Conversations
+from samestep.data.chat.corpus import ChatCorpus, Conversations
 from samestep.mesh import hardware, limits
 from samestep.mesh.rendezvous import current_job
 from samestep.mesh.tree import split_evenly
@@ -45,6 +45,9 @@ def _show_data(spec: RunSpec) -> None:
         _line("train on", f"{source.describe()}; {share}{epochs:.3g} epochs")
     for text in [source.describe() for source in spec.data.validation] or ["nothing"]:
         _line("validate", text)
+    if isinstance(spec.corpus, ChatCorpus):
+        for remark in spec.corpus.summary.remarks():
+            _line("", remark)
     if isinstance(first := phase.sources[0], Conversations):
         _line("sample", first.sample(spec.corpus.tokenizer).replace("\n", "\n" + " " * 11))
     if skipped := spec.recipe["skip_steps"]:
@@ -68,6 +71,9 @@ def show_spec(spec: RunSpec, memory: bool) -> None:
             "lora",
             f"rank {model.lora.rank} on {_count(len(model.lora.layers), 'layer')}: {trained:,} of those are trained",
         )
+        if ids := sorted({index for rows in model.lora.tokens.values() for index in rows}):
+            tokens = " ".join(spec.corpus.tokenizer.decode([index]) for index in ids)
+            _line("", f"among them the rows of {tokens}, which the base has not learnt")
     precision = "bf16" if config.kernels.bf16 else "fp32"
     update = f"{config.update.optimizer} at {config.update.max_lr:g}"
     _line("recipe", f"{_count(config.step.steps, 'step')}, {update}, {precision}, seed {config.step.seed}")

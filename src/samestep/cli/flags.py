@@ -19,7 +19,7 @@ from samestep.errors import UsageError
 _INPUTS = tyro.conf.arg(metavar="[TOKENIZER.json] CORPUS ...", help_behavior_hint="")
 # What --help shows. --help-all shows every flag.
 COMMON = {
-    *("tokenizer", "text_field", "val"),
+    *("tokenizer", "text_field", "fields", "val"),
     *("init", "lora", "model", "dim", "layers", "seq"),
     *("steps", "epochs", "batch", "micro_batch", "seed"),
     *("optimizer", "max_lr", "ranks", "zero"),

@@ -18,7 +18,7 @@ from samestep.data.decode import read_text
 from samestep.errors import NewerFormat, UsageError, flag
 from samestep.models.kinds import OWN_SECTIONS
 
-FORMAT = 1
+FORMAT = 2
 UNSET: dict[str, Any] = {}  # in a phase, for a flag that had no value then, since TOML has no null
 ALIASES = {"lr": "max_lr"}
 TYPES = {name: hint for cls in SECTIONS.values() for name, hint in typing.get_type_hints(cls).items()}
@@ -65,12 +65,16 @@ def read_config(path: Path) -> Settings:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from error
     written_by_a_run = "format" in document
-    if (found := document.pop("format", FORMAT)) != FORMAT:
-        raise NewerFormat(f"{path} has format {found!r}, and this samestep reads {FORMAT}; upgrade samestep")
+    if (found := document.pop("format", FORMAT)) not in range(1, FORMAT + 1):
+        raise NewerFormat(
+            f"{path} has format {found!r}, and this samestep reads up to {FORMAT}; upgrade samestep"
+        )
     record = _record(document.pop("record", {}), path)
     settings = _settings(document, path)
     if written_by_a_run and {"micro_batch", "vocab_size", "val_tokens"} <= settings.keys():
         settings.setdefault("reading", 1)
+        if found == 1 and "init" in settings:  # --init of an adapter merged it then
+            settings.setdefault("lora", 0)
         for section in OWN_SECTIONS.keys() & document.keys():
             settings = OWN_SECTIONS[section].IF_ABSENT | settings
     return settings | record
@@ -79,7 +83,9 @@ def read_config(path: Path) -> Settings:
 def _record(table: Any, path: Path) -> Settings:
     try:
         record = {"init_sha256": _converted(table["init_sha256"], str)} if "init_sha256" in table else {}
-        record |= {"branched_at": _converted(table["branched_at"], int)} if "branched_at" in table else {}
+        record |= {
+            name: _converted(table[name], int) for name in ("branched_at", "corrected_at") if name in table
+        }
         ends = [_converted(phase["until"], int) for phase in table.get("earlier", ())]
         if table.keys() - {"earlier", *record} or ends != sorted(set(ends)):
             raise KeyError

@@ -22,6 +22,7 @@ class Record:
     earlier: tuple[Phase, ...] = ()  # in the order of their steps
     init_sha256: str | None = None  # of the weights that --init named
     branched_at: int = 0  # the step of the checkpoint that --from named
+    corrected_at: int = 0  # up to this step an earlier release read other ids, so no replay can follow it
 
 
 def phase_at(phases: Iterable[Phase], step: int) -> Phase:

@@ -7,7 +7,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,11 +28,12 @@ class Entry:
     ids: IdFile
     tokenizer: str
     starts: list[int] | None  # where each file's ids begin, if that was recorded
+    notes: Mapping[str, Any]  # whatever else its maker needs
 
 
 def _entry(path: Path, trailer: dict[str, Any], stamp: Stamp) -> Entry:
     ids = IdFile(path, np.dtype(trailer["dtype"]), 0, trailer["count"], stamp, trailer["ids_sha256"])
-    return Entry(ids, trailer["tokenizer"], trailer.get("starts"))
+    return Entry(ids, trailer["tokenizer"], trailer.get("starts"), trailer.get("notes", {}))
 
 
 def dtype_for(vocab_size: int) -> np.dtype:
@@ -71,9 +72,14 @@ def read(path: Path) -> Entry | None:
 
 
 def write(
-    path: Path, runs: Iterable[np.ndarray], vocab_size: int, tokenizer: str, starts: list[int] | None = None
+    path: Path,
+    runs: Iterable[np.ndarray],
+    vocab_size: int,
+    tokenizer: str,
+    starts: list[int] | None = None,
+    notes: Callable[[], Mapping[str, Any]] | None = None,
 ) -> Entry:
-    """`starts` is read last, so `runs` may fill it."""
+    """`starts` is read and `notes` is called last, so `runs` may fill them."""
     dtype, count, digest = dtype_for(vocab_size), 0, hashlib.sha256()
     with replacing(path) as draft, draft.open("wb") as file:
         for ids in runs:
@@ -83,6 +89,7 @@ def write(
             count += len(ids)
         facts = {"format": FORMAT, "dtype": dtype.str, "count": count, "ids_sha256": digest.hexdigest()}
         facts |= {"tokenizer": tokenizer} | ({} if starts is None else {"starts": starts})
+        facts |= {"notes": notes()} if notes else {}
         trailer = json.dumps(facts).encode()
         file.write(trailer + len(trailer).to_bytes(8, "little") + hashlib.sha256(trailer).digest())
     return _entry(path, facts, stamp_of(path))

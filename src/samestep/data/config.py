@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from samestep.data.chat.fields import parse_mapping
 from samestep.errors import UsageError, require
 
 
@@ -12,7 +13,7 @@ class DataConfig:
     """The text and its tokens."""
 
     corpus: tuple[str, ...] = ()
-    """Files, folders or globs. With none, Python's own reference text."""
+    """Files, folders, globs or hf://datasets/OWNER/NAME. With none, Python's own reference text."""
     tokenizer: str = "byte"
     """byte, char, bpe:N (trained on the corpus), a tokenizer.json, or a Hugging Face name."""
     encoding: str | None = None
@@ -20,9 +21,11 @@ class DataConfig:
     text_field: str = "text"
     """The field or column that holds a record's text. '' reads JSON and CSV files as plain text."""
     chat: bool | None = None
-    """The records are conversations. Default: if the first is one, and has no text field."""
+    """The records are conversations. Default: if the first is one, and has no text field or the model a template."""
+    fields: tuple[str, ...] = ()
+    """Which columns make a conversation, each as NAME=COLUMN: prompt=question completion=answer."""
     chat_template: str | None = None
-    """chatml, plain, a .jinja file, or a model to take it from. Default: that of --init."""
+    """chatml, plain, none, a .jinja file, or a model to take it from. Default: that of --init."""
     val_tokens: int | None = None
     """Tokens to validate on; 0 for none. Default: all of --val, or the last tenth, at most 2**20."""
     val: tuple[str, ...] = ()
@@ -36,6 +39,8 @@ class DataConfig:
 
     def __post_init__(self) -> None:
         require(self, ("val_tokens",), lambda value: value >= 0, "at least 0")
+        if parse_mapping(self.fields) and self.chat is False:
+            raise UsageError("--fields maps the columns of conversations, so it cannot go with --no-chat")
         if self.val and self.val_tokens == 0:
             raise UsageError(
                 "--val names files to validate on and --val-tokens 0 turns validation off; keep one"

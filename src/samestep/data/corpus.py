@@ -117,10 +117,12 @@ def prepare(
     notify: Notify = lambda remark: None,
     tokenizer: Tokenizer | None = None,
     measuring: bool = False,
+    start: Sequence[int] = (),
 ) -> Corpus:
     """Tokenize the corpus, or find it in the cache. A given `tokenizer` overrides the config's.
 
     With `measuring`, the corpus is to be scored, so a folder of splits gives its validation split.
+    `start` goes before each document, for a model that was trained so.
     """
     bpe_size = train_tokenizer.bpe_size(config.tokenizer) if tokenizer is None else None
     selection = select(config, notify, measuring)
@@ -139,7 +141,7 @@ def prepare(
 
     def streams(arguments: Sequence[str], texts: Sequence[Text]) -> dict[str, Stream]:
         pairs = zip(short_names(arguments), texts, strict=True)
-        return {name: open_stream(each, tokenizer, config, notify) for name, each in pairs}
+        return {name: open_stream(each, tokenizer, config, notify, start) for name, each in pairs}
 
     mixed = len(config.weights) > 1
     return Corpus(

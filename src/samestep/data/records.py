@@ -1,19 +1,35 @@
 """JSON and JSON Lines files, and the text in a record."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from samestep.data.chat.fields import suggestion
 from samestep.data.decode import open_text, read_text, unify_line_ends
 from samestep.errors import UsageError
 
 Records = Iterator[tuple[str, Any]]  # each with its place, such as "a.jsonl, line 3"
 
 MAX_LINE_CHARS = 1 << 27
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object from its pairs. By itself, `json` would keep only the last value of a repeated key."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        keys = [key for key, _ in pairs]
+        repeated = next(key for key, count in Counter(keys).items() if count > 1)
+        raise UsageError(f"two fields of one object are named {repeated[:40]!r}. Rename or remove one")
+    return found
+
+
 # Raw tabs in strings are let through, and integers that are longer than Python will convert.
 _DECODER = json.JSONDecoder(
-    strict=False, parse_int=lambda digits: int(digits) if len(digits) < 600 else float(digits)
+    strict=False,
+    parse_int=lambda digits: int(digits) if len(digits) < 600 else float(digits),
+    object_pairs_hook=without_repeats,
 )
 
 
@@ -44,6 +60,9 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
             f"({error.msg.removesuffix(' at')} at column {error.colno}). Repair or remove the record. "
             "A .jsonl file needs one whole record on each line."
         ) from None
+    except UsageError as error:
+        where = path if "\n" in text else f"{path}, line {first_line}"
+        raise UsageError(f"{where}: {error}") from None
     except RecursionError:
         raise UsageError(f"{path}, line {first_line}: the record is nested too deeply.") from None
 
@@ -76,5 +95,5 @@ def no_field(where: str, field: str, names: list[str]) -> UsageError:
     shown = ", ".join(repr(name[:40]) for name in names[:12]) or "none"
     return UsageError(
         f"{where}: no field {field!r} (it has {shown}). Name the text's field with --text-field, "
-        "or give --text-field '' to read JSON and CSV as plain text."
+        f"or give --text-field '' to read JSON and CSV as plain text. For conversations: {suggestion(names)}"
     )

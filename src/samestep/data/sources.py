@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from samestep.data import decode, folders
+from samestep.data import decode, folders, hub
 from samestep.data.config import DataConfig
 from samestep.data.folders import listing
 from samestep.data.formats import Source, classify, is_report
@@ -74,7 +74,11 @@ class _Chooser:
         """An argument's files, of the `wanted` split if it has splits; and its validation split beside those."""
         if os.path.isfile(path := Path(os.path.expanduser(argument))):
             return self._sources([path], named=True), []
-        paths = folders.expand(argument, self.leave_out)
+        paths = (
+            hub.dataset_files(argument)
+            if hub.is_dataset(argument)
+            else folders.expand(argument, self.leave_out)
+        )
         if not self.current:
             return self._sources(paths), []
         paths = self._without(paths, folders.is_metadata, "a description of the data")

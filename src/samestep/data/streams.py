@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -77,8 +77,10 @@ def _built_in_text() -> str:
     return "\n".join(topics[name] for name in sorted(topics))
 
 
-def open_stream(text: Text, tokenizer: Tokenizer, config: DataConfig, notify: Notify) -> Stream:
-    """The files' ids in order, with the end-of-text token between documents."""
+def open_stream(
+    text: Text, tokenizer: Tokenizer, config: DataConfig, notify: Notify, start: Sequence[int] = ()
+) -> Stream:
+    """The files' ids in order, with the end-of-text token between documents and `start` before each."""
     dtype, eos = cache.dtype_for(tokenizer.vocab_size), tokenizer.eos_id
     groups = [
         list(group) for _, group in itertools.groupby(text.sources, lambda source: source.kind == "tokens")
@@ -92,7 +94,9 @@ def open_stream(text: Text, tokenizer: Tokenizer, config: DataConfig, notify: No
             )
             found = [(shard, [str(source.path)], [0]) for shard, source in zip(shards, group, strict=True)]
         else:
-            found = [_tokenized(Text(group) if len(groups) > 1 else text, tokenizer, config.reading, notify)]
+            found = [
+                _tokenized(Text(group) if len(groups) > 1 else text, tokenizer, config.reading, start, notify)
+            ]
         for place, (ids, names, offsets) in enumerate(each for each in found if len(each[0])):
             if place == 0 and parts and eos is not None:
                 own = config.reading > 1 and eos in (*parts[-1][-1:], *ids[:1])
@@ -124,18 +128,18 @@ def _sha256(parts: list[Ids], dtype: np.dtype, vocab_size: int) -> str:
 
 
 def _tokenized(
-    text: Text, tokenizer: Tokenizer, reading: int, notify: Notify
+    text: Text, tokenizer: Tokenizer, reading: int, start: Sequence[int], notify: Notify
 ) -> tuple[IdFile, list[str], list[int]]:
     """The text's cache entry, and the names and starts of its files."""
     # One plain file gives the same ids under every reading, so its entry is shared.
     versioned = reading > 1 and [source.kind for source in text.sources] not in ([], ["text"])
-    path = cache.path_for("ids", text.key, tokenizer.fingerprint, *[reading] * versioned)
+    path = cache.path_for("ids", text.key, tokenizer.fingerprint, *[reading] * versioned, *start)
 
     def build() -> cache.Entry:
         if text.bytes >= _WORTH_A_REMARK_BYTES:
             notify(f"tokenizing {text.bytes / 1e6:,.0f} MB into {path.parent}; later runs start from there")
         starts: list[int] = []
-        ids = _separated(text, tokenizer, reading, starts)
+        ids = _separated(text, tokenizer, reading, start, starts)
         return cache.write(
             path, ids, tokenizer.vocab_size, tokenizer.to_json(), starts if versioned else None
         )
@@ -146,11 +150,15 @@ def _tokenized(
     return entry.ids, text.names[: len(entry.starts)], entry.starts
 
 
-def _separated(text: Text, tokenizer: Tokenizer, reading: int, starts: list[int]) -> Iterator[np.ndarray]:
+def _separated(
+    text: Text, tokenizer: Tokenizer, reading: int, start: Sequence[int], starts: list[int]
+) -> Iterator[np.ndarray]:
     """The ids with one end-of-text token between documents. Fills `starts` on the way."""
     eos, count, last_id, between = tokenizer.eos_id, 0, -1, False
     for file, ids, ends in _encoded(text, tokenizer):
         if len(ids):
+            if start and (between or not count) and ids[: len(start)].tolist() != list(start):
+                ids = np.concatenate([np.array(start, ids.dtype), ids])
             if between and count and eos is not None:
                 # A document may bring its own, at its end or at its start.
                 own = 0 if reading == 1 else [last_id, int(ids[0])].count(eos)

@@ -2,17 +2,20 @@
 
 import csv
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from samestep.data.chat.fields import refuse_repeats
 from samestep.data.decode import open_text
 from samestep.data.records import MAX_LINE_CHARS, Records, no_field
 from samestep.errors import UsageError
 
 _DELIMITERS = ",;\t|"
 _ROWS_AT_A_TIME = 256
+_TITLE_LINES = 3
 
 
 def delimited(path: Path, encoding: str, field: str | None) -> Records:
@@ -22,9 +25,12 @@ def delimited(path: Path, encoding: str, field: str | None) -> Records:
         header, line = file.readline().lstrip("\ufeff"), 1
         while re.fullmatch(r"(sep=.|\s*)\n", header):  # Excel's hint, or a blank line
             header, line = file.readline(), line + 1
+        lines = [header, *itertools.islice(file, _TITLE_LINES)]
+        title = _title_lines(lines, field)
+        line, lines = line + title, lines[title:]
         above = line - 1
         try:
-            rows = csv.reader(itertools.chain([header], file), strict=True, **_dialect(header, field))
+            rows = csv.reader(itertools.chain(lines, file), strict=True, **_dialect(lines[0], field))
             names = _column_names(next(rows), field, str(path))
             line = above + rows.line_num + 1
             for row in rows:
@@ -39,6 +45,16 @@ def delimited(path: Path, encoding: str, field: str | None) -> Records:
                 f"{path}, line {line}: not a row of the table ({error}). A cell that holds a delimiter, a line "
                 "end or a quotation mark must be in quotation marks, with its own ones doubled."
             ) from None
+
+
+def _title_lines(lines: list[str], field: str | None) -> int:
+    """How many lines stand above the header: a title in one cell, and blank rows, before a row of several names."""
+    for number, line in enumerate(lines):
+        cells = [cell.strip() for cell in re.findall(rf'"[^"]*"|[^{_DELIMITERS}"]+', line) if cell.strip()]
+        names = [cell.strip('"').casefold() for cell in cells]
+        if len(cells) > 1 or (field or "text").casefold() in names:
+            return number if all(re.fullmatch(r"[^\W\d][\w .-]{0,40}", name) for name in names) else 0
+    return 0
 
 
 def _dialect(header: str, field: str | None) -> dict[str, Any]:
@@ -60,6 +76,7 @@ def _column_names(header: list[str], field: str | None, where: str) -> list[str]
     while names and not names[-1]:
         names.pop()
     if field is None or not names:
+        _refuse_repeats(names, f"{where}, header")
         return names
     if field not in names:
         names = [field if name.casefold() == field.casefold() else name for name in names]
@@ -68,6 +85,13 @@ def _column_names(header: list[str], field: str | None, where: str) -> list[str]
     if names.count(field) > 1:
         raise UsageError(f"{where} has {names.count(field)} columns named {field!r}. Rename all but one.")
     return names
+
+
+def _refuse_repeats(names: list[str], where: str) -> None:
+    try:
+        refuse_repeats(names)
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from None
 
 
 def columnar(path: Path, kind: str, field: str | None) -> Records:
@@ -80,12 +104,38 @@ def columnar(path: Path, kind: str, field: str | None) -> Records:
     try:
         with path.open("rb") as file:
             batches = _parquet_batches(file, field) if kind == "parquet" else _arrow_batches(file, field)
-            for number, record in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            rows = (
+                row for batch in batches for row in (batch.to_pylist() if field else _whole_rows(batch, path))
+            )
+            for number, record in enumerate(rows, 1):
                 yield f"{path}, row {number}", record
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+    except (pyarrow.ArrowException, OSError, UnicodeError, json.JSONDecodeError) as error:
         raise UsageError(
             f"{path} cannot be read as {kind.title()} ({error}). Download or write it again."
         ) from None
+
+
+def _whole_rows(batch: Any, path: Path) -> Iterator[dict[str, Any]]:
+    _refuse_repeats(batch.schema.names, str(path))
+    kinds = dict(zip(batch.schema.names, batch.schema.types, strict=True))
+    return ({name: _as_json(value, kinds[name]) for name, value in row.items()} for row in batch.to_pylist())
+
+
+def _as_json(value: Any, kind: Any) -> Any:
+    """A cell of this Arrow type, as JSON Lines would hold it.
+
+    A struct has the keys of all rows, with nulls for those that a row lacks, and `datasets` stores objects that
+    differ in their keys as JSON text.
+    """
+    if getattr(kind, "extension_name", None) == "arrow.json" and value is not None:
+        return json.loads(value)
+    if isinstance(value, dict):
+        return {key: _as_json(each, kind.field(key).type) for key, each in value.items() if each is not None}
+    if isinstance(value, list) and hasattr(kind, "item_type"):  # a map
+        return {key: _as_json(each, kind.item_type) for key, each in value}
+    if isinstance(value, list):
+        return [_as_json(each, kind.value_type) for each in value]
+    return value
 
 
 def _columns(names: list[str], field: str | None) -> list[str]:

@@ -48,7 +48,7 @@ class ModelConfig:
     ffn: int | None = None
     """Feed-forward columns. Default: about 8/3 of the width."""
     seq: int = 64
-    """Context length in tokens."""
+    """Context length in tokens. For conversations the default grows to fit them."""
     dropout: float = 0.0
     """Dropout on each block's two branches."""
     qk_norm: bool = True
@@ -62,9 +62,9 @@ class ModelConfig:
     vocab_size: int | None = None
     """Rows of the embedding. Default: as many as the tokenizer needs."""
     init: str | None = None
-    """Start from these weights: a run, a model file, a Hugging Face folder or name."""
+    """Start from these weights: a run, a model file, an adapter, a Hugging Face folder, NAME or NAME@REVISION."""
     lora: int | None = None
-    """Freeze the --init model, and train adapters of this rank."""
+    """Freeze the --init model, and train adapters of this rank; 0 trains all weights. Default: as --init."""
     lora_alpha: float | None = None
     """The adapters are scaled by this over their rank. Default: twice the rank."""
     lora_targets: tuple[str, ...] | None = None
@@ -77,8 +77,9 @@ class ModelConfig:
     """Who builds the network. Default: as --rule, --model and --init imply."""
 
     def __post_init__(self) -> None:
-        sizes = ("dim", "heads", "kv_heads", "head_dim", "layers", "ffn", "seq", "vocab_size", "lora")
+        sizes = ("dim", "heads", "kv_heads", "head_dim", "layers", "ffn", "seq", "vocab_size")
         require(self, sizes, lambda value: value >= 1, "at least 1")
+        require(self, ("lora",), lambda value: value >= 0, "at least 0")
         # Far above any model that has been trained, and low enough that its shapes can be listed at once.
         require(self, ("layers",), lambda value: value <= 10_000, "at most 10,000")
         require(self, ("seq", "vocab_size"), lambda value: value < 1 << 31, "below 2**31")

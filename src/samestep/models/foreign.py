@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -15,8 +17,10 @@ from samestep.engine import noise
 from samestep.engine.module import blocks_of
 from samestep.engine.objective import IGNORE, MicroBatch, Objective
 from samestep.errors import UsageError
+from samestep.mesh.hardware import one_thread
 from samestep.models.compiling import compile_method
 from samestep.models.config import INHERITED, TransformerConfig
+from samestep.models.lora import TOKEN_ROWS
 from samestep.models.spec import Cache, FirstWeights, ModelSpec, Options, Settings
 from samestep.ops.reference import Ops
 
@@ -88,9 +92,8 @@ class ForeignSpec(ModelSpec):
         heads = [
             each for each in modules if isinstance(each, nn.Linear) and each.out_features == self.vocab_size
         ]
-        tables = {
-            id(each.weight) for each in [*heads[-1:], *(m for m in modules if isinstance(m, nn.Embedding))]
-        }
+        owners = [*heads[-1:], *(each for each in modules if isinstance(each, nn.Embedding))]
+        tables = {id(each._parameters.get("weight")) for each in owners}
         return {
             name
             for name, each in self.skeleton.named_parameters(remove_duplicate=False)
@@ -98,7 +101,37 @@ class ForeignSpec(ModelSpec):
         }
 
     def is_embedding(self, name: str) -> bool:
-        return name in self._embeddings
+        return name.endswith(TOKEN_ROWS) or name in self._embeddings
+
+    def adaptable_layers(self) -> list[str]:
+        """Found by running the model on a few tokens, with weights of zero.
+
+        A vision tower is never called on text, some layers are used through their weight alone, and a router may
+        return more than its product. An adapter would never change the first two, and would break the last.
+        """
+        names, working = super().adaptable_layers(), set()
+        model = self.network(Options())[0].eval()
+        # Pages that are only read take no memory.
+        zeros = torch.from_numpy(np.zeros(max(each.numel() for each in model.parameters()), np.float32))
+        replace_parameters(model, lambda name, old: nn.Parameter(zeros[: old.numel()].view(old.shape), False))
+
+        def kind(name: str) -> str:  # one expert stands for all, since a few tokens do not reach each
+            return re.sub(r"\.\d+(?=\.|$)", ".N", name)
+
+        def note(name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+            if inputs and isinstance(output, Tensor):
+                working.add(kind(name))
+
+        for name in names:
+            model.get_submodule(name).register_forward_hook(functools.partial(note, name))
+        with torch.no_grad(), one_thread(), seeded(0):
+            self.logits(model, torch.zeros((1, self.probe_length), dtype=torch.long))
+        return [name for name in names if kind(name) in working]
+
+    @property
+    def probe_length(self) -> int:
+        """A user's module may take no other length than --seq."""
+        return self.seq
 
     def activations(self, tokens: int, settings: Settings, device: str) -> int:
         """A guess: each linear layer keeps its input and its output."""

@@ -5,7 +5,7 @@ import json
 import math
 import shutil
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,11 @@ from samestep.checkpoint.model_file import write_weights
 from samestep.checkpoint.tensor_file import bytes_of
 from samestep.errors import RunError, UsageError
 from samestep.models import hf_files
+from samestep.models.hf_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, EXPORTED_BASE, PREFIX, adapter_config
 from samestep.models.hf_files import CONFIG, GENERATION, TOKENIZER_CONFIG, Files
 from samestep.models.hf_import import INDEX, WEIGHTS
 from samestep.models.locate import tokenizer_of
 from samestep.models.saved import SavedModel
-
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,12 @@ def export(saved: SavedModel, folder: Path, form: Form, warn: Callable[[str], No
             f"{saved.name} was not trained with --lora, so it has no adapter; leave --adapter out"
         )
     saved = saved if form.adapter else saved.merged()
-    texts = _texts(saved, form)
+    texts, base = _texts(saved, form), saved.base
+    # PEFT loads the base with `from_pretrained`, which cannot read a run, and would add an adapter that lies beside it.
+    exports_base = base is not None and (not base.published or (base.path / ADAPTER_CONFIG).exists())
+    if base:
+        named = str(folder.absolute() / EXPORTED_BASE) if exports_base else base.published
+        texts = hf_files.updated(texts, ADAPTER_CONFIG, adapter_config(saved.spec, str(named)))
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} already exists, and nothing is overwritten; name a new or empty folder")
     new = not folder.exists()
@@ -48,6 +52,8 @@ def export(saved: SavedModel, folder: Path, form: Form, warn: Callable[[str], No
     except OSError as error:
         raise UsageError(f"cannot make the folder {folder}: {error.strerror}; name another") from error
     try:
+        if base and exports_base:
+            export(base, folder / EXPORTED_BASE, replace(form, adapter=False), warn)
         sha256 = _write_tensors(saved, folder, form, warn)
         # The config comes last: without it, no tool takes a half-written folder for a model.
         for name in sorted(texts, key=lambda name: name in (CONFIG, ADAPTER_CONFIG)):
@@ -63,7 +69,9 @@ def export(saved: SavedModel, folder: Path, form: Form, warn: Callable[[str], No
             ) from error
         raise
     listed = hf_files.parse(texts, CONFIG).get("architectures") or [f"the weights of a {saved.spec.title}"]
-    return "a LoRA adapter" if form.adapter else listed[0], sha256
+    if form.adapter:
+        return f"a LoRA adapter on {named}", sha256
+    return listed[0], sha256
 
 
 def _texts(saved: SavedModel, form: Form) -> Files:
@@ -72,9 +80,7 @@ def _texts(saved: SavedModel, form: Form) -> Files:
     own = spec.hf_config(tokenizer.eos_id)
     texts = hf_files.with_tokenizer(saved.hf_files, tokenizer, spec.seq)
     if form.adapter:
-        assert spec.lora
-        texts = {name: data for name, data in texts.items() if name != CONFIG}
-        return hf_files.updated(texts, ADAPTER_CONFIG, spec.lora.peft_config())
+        return {name: data for name, data in texts.items() if name != CONFIG}
     if own is None:
         return texts
     if CONFIG not in texts:
@@ -101,7 +107,7 @@ def _write_tensors(saved: SavedModel, folder: Path, form: Form, warn: Callable[[
         name: saved.shapes[other] if isinstance(other, str) else tuple(other.shape)
         for name, other in others.items()
     }
-    prefix = "base_model.model." * form.adapter
+    keys = {name: PREFIX + saved.spec.causal_name(name) if form.adapter else name for name in shapes}
 
     def tensors(names: list[str]) -> Iterator[tuple[str, Tensor]]:
         for name in names:
@@ -109,9 +115,11 @@ def _write_tensors(saved: SavedModel, folder: Path, form: Form, warn: Callable[[
             tensor = (saved.tensor(found) if isinstance(found, str) else found).to(form.dtype)
             if name in saved.shapes:
                 digest.update(bytes_of(tensor.float()))
-            yield prefix + name, tensor
+            yield keys[name], tensor
 
-    sizes = {name: math.prod(shapes[name]) * form.dtype.itemsize for name in sorted(shapes)}
+    sizes = {
+        name: math.prod(shapes[name]) * form.dtype.itemsize for name in sorted(shapes, key=keys.__getitem__)
+    }
     if not form.adapter and getattr(saved.config, "converted", False):  # only transformers knows the way back
         model: Any = saved.build().to(form.dtype)
         model.save_pretrained(folder, max_shard_size=int(form.shard_bytes))
@@ -125,7 +133,7 @@ def _write_tensors(saved: SavedModel, folder: Path, form: Form, warn: Callable[[
     for file, names in shards.items():
         write_weights(
             folder / (ADAPTER_WEIGHTS if form.adapter else file),
-            {prefix + name: shapes[name] for name in names},
+            {keys[name]: shapes[name] for name in names},
             tensors(names),
             lambda sha256: {"format": "pt", "weights_sha256": sha256},
             form.dtype,

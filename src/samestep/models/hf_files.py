@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from samestep.data import hub
-from samestep.data.chat_template import BUILT_IN, HOW_TO_NAME, ChatTemplate
+from samestep.data.chat.template import BUILT_IN, HOW_TO_NAME, ChatTemplate
 from samestep.data.decode import read_text
 from samestep.data.tokenizer import Tokenizer
 from samestep.errors import UsageError
@@ -90,6 +90,11 @@ def with_tokenizer(files: Files, tokenizer: Tokenizer, seq: int) -> Files:
     return updated({**files, TOKENIZER: text.encode(), TOKENIZER_CONFIG: b"{}"}, TOKENIZER_CONFIG, config)
 
 
+def with_context(files: Files, source: Files, seq: int) -> Files:
+    """With another `seq` than `with_tokenizer` was given, if it was that which made the tokenizer's files."""
+    return files if TOKENIZER in source else updated(files, TOKENIZER_CONFIG, {"model_max_length": seq})
+
+
 def chat_template(
     files: Files, named: str | None, tokenizer: Tokenizer, seq: int
 ) -> tuple[ChatTemplate, Files]:
@@ -99,20 +104,28 @@ def chat_template(
     """
     files = with_tokenizer(files, tokenizer, seq)
     if named:
-        text = _template_text(named)
-        files = {name: data for name, data in files.items() if "chat_template" not in name} | {
-            TEMPLATE: text.encode()
-        }
+        text = _named_template(named)
+        files = {name: data for name, data in files.items() if "chat_template" not in name}
         if "chat_template" in parse(files, TOKENIZER_CONFIG):  # which other tools read first
-            files = updated(files, TOKENIZER_CONFIG, {"chat_template": text})
-    template = ChatTemplate({name: data for name, data in files.items() if name != GENERATION})
+            files = updated(files, TOKENIZER_CONFIG, {"chat_template": text or None})
+        if text:
+            files = {**files, TEMPLATE: text.encode()}
     stops = special_ids(files, "eos_token_id")
+    template = ChatTemplate(
+        {name: data for name, data in files.items() if name != GENERATION}, stops, start_ids(files)
+    )
     if template.end_of_turn_id not in (None, *stops):
         files = updated(files, GENERATION, {"eos_token_id": [template.end_of_turn_id, *stops]})
     return template, files
 
 
-def _template_text(named: str) -> str:
+def template_text(files: Files) -> str:
+    """The source of all the model's chat templates; empty if it has none."""
+    texts = [data.decode(errors="replace") for name, data in files.items() if name.endswith(".jinja")]
+    return "".join(texts) or str(parse(files, TOKENIZER_CONFIG).get("chat_template") or "")
+
+
+def _named_template(named: str) -> str:
     path = Path(named).expanduser()
     if named in BUILT_IN:
         return BUILT_IN[named]
@@ -147,4 +160,4 @@ def start_ids(files: Files) -> list[int]:
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps(parse(files, TOKENIZER)))
     tokenizer.no_padding()
     encoding = tokenizer.encode("a")
-    return encoding.ids[: [*encoding.sequence_ids, 0].index(0)]
+    return encoding.ids[: encoding.sequence_ids.index(0)] if 0 in encoding.sequence_ids else []

@@ -17,6 +17,7 @@ from samestep.errors import UsageError
 from samestep.mesh.hardware import one_thread
 from samestep.models import foreign, hf_files
 from samestep.models.builtin import BuiltinSpec
+from samestep.models.hf_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from samestep.models.hf_config import Unsupported, from_config_json
 from samestep.models.hf_files import CONFIG, Files
 from samestep.models.huggingface import HuggingFaceSpec, convert
@@ -47,6 +48,7 @@ def spec_of(files: Files, name: str, kind: str | None) -> ModelSpec:
 class HuggingFaceModel(SavedModel):
     def __init__(self, folder: Path, name: str, kind: str | None = None) -> None:
         self.path, self.name, self.hf_files = folder, name, hf_files.read(folder)
+        self.published = str(folder.absolute())
         self.spec = spec_of(self.hf_files, name, kind)
         self._places = _places([folder / file for file in _weight_files(folder, name)])
         if isinstance(self.spec, HuggingFaceSpec):
@@ -158,9 +160,11 @@ def _weight_files(folder: Path, name: str) -> list[str]:
     return sorted(set(files.values()))
 
 
-def fetch_model(name: str, kind: str | None) -> HuggingFaceModel:
-    folder = hub.download(name, *hf_files.PATTERNS)
-    if not (folder / CONFIG).is_file():
+def fetch(name: str, kind: str | None) -> Path:
+    """The folder in the hub's cache with a model's files, or an adapter's."""
+    folder = hub.download(name, *hf_files.PATTERNS, ADAPTER_CONFIG)
+    if (folder / CONFIG).is_file():
+        spec_of(hf_files.read(folder), name, kind)  # refuse before gigabytes are fetched
+    elif not (folder / ADAPTER_CONFIG).is_file():
         raise UsageError(f"{name} on Hugging Face has no {CONFIG}; name a model that transformers saved")
-    spec_of(hf_files.read(folder), name, kind)  # refuse before gigabytes are fetched
-    return HuggingFaceModel(hub.download(name, *hf_files.PATTERNS, "model*.safetensors", INDEX), name, kind)
+    return hub.download(hub.at_commit(name, folder), "model*.safetensors", INDEX, ADAPTER_WEIGHTS)

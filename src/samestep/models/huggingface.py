@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import inspect
+import math
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +15,7 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 from samestep.checkpoint.model_file import write_weights
-from samestep.data.chat_template import import_transformers
+from samestep.data.chat.template import import_transformers
 from samestep.engine.objective import IGNORE
 from samestep.errors import UsageError
 from samestep.files import cache_folder
@@ -23,6 +25,7 @@ from samestep.models.spec import Cache, FirstWeights, ModelSpec, Options, Settin
 
 # Keys of a config.json that name code to fetch or other files to load.
 NOT_OBEYED = ("auto_map", "attn_implementation", "experts_implementation", "transformers_weights")
+MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 USUAL_POSITIONS = 1 << 20  # for a model whose config gives no limit
 
 
@@ -48,7 +51,7 @@ def library_config(config_json: Mapping[str, Any], name: str) -> Any:
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(mapping[family], None)
     listed = config_json.get("architectures") or []
     others = [each for each in listed if not str(each).endswith(("ForCausalLM", "LMHeadModel"))]
-    if causal is None or (others and causal.__name__ not in listed):
+    if causal is None or (others and causal.__name__ not in listed and not _multimodal_class(config_json)):
         raise UsageError(
             f"{name} is not a causal language model: it is {', '.join(map(str, listed)) or family}"
         )
@@ -58,14 +61,38 @@ def library_config(config_json: Mapping[str, Any], name: str) -> Any:
         raise UsageError(f"transformers refuses the config.json of {name}: {error}") from error
 
 
+def _multimodal_class(config_json: Mapping[str, Any]) -> Any:
+    """The class that the files were saved from, if `AutoModelForCausalLM` would take only its text model.
+
+    The whole is built, so that an export has the vision tower too.
+    """
+    transformers = import_transformers("this model")
+    config = transformers.CONFIG_MAPPING[config_json["model_type"]]
+    listed = config_json.get("architectures") or []
+    if transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config].__name__ in listed:
+        return None
+    whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(config, None)
+    return whole if whole and whole.__name__ in listed and "text_config" in config_json else None
+
+
+def _auto_class(config_json: Mapping[str, Any]) -> Any:
+    transformers = import_transformers("this model")
+    is_multimodal = _multimodal_class(config_json) is not None
+    return transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
+
+
 def _positions(config: Any) -> int:
     positions = getattr(config, "max_position_embeddings", None) or 0
     return positions if positions > 0 else USUAL_POSITIONS
 
 
 def _obeyed(config: Any) -> Any:
+    if isinstance(config, list):
+        return [_obeyed(each) for each in config]
     if not isinstance(config, dict):
         return config
+    if config.keys() == {"__float__"}:  # as transformers writes an infinity
+        return float(config["__float__"])
     return {key: _obeyed(each) for key, each in config.items() if key not in NOT_OBEYED and key[:1] != "_"}
 
 
@@ -95,8 +122,35 @@ class HuggingFaceSpec(foreign.ForeignSpec):
         return library_config(self.config.config_json, "the model").get_text_config()
 
     @property
-    def most_positions(self) -> float:
+    def context(self) -> int:
         return _positions(self._text)
+
+    @property
+    def most_positions(self) -> float:
+        """A table of positions ends, and rotary ones go on."""
+        return math.inf if getattr(self._text, "rope_parameters", None) else self.context
+
+    @property
+    def probe_length(self) -> int:
+        return min(self.seq, 4)
+
+    def adaptable_layers(self) -> list[str]:
+        # Mamba's fused kernels read out_proj's weight without calling it, and so PEFT refuses an adapter there.
+        is_mamba = self.config.config_json["model_type"] in MAMBAS
+        return [name for name in super().adaptable_layers() if not (is_mamba and name.endswith(".out_proj"))]
+
+    def token_tables(self) -> list[str]:
+        model: Any = self.skeleton
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        names = [name for end in ends for name, module in model.named_modules() if module is end]
+        return [name for name in names if f"{name}.weight" in dict(model.named_parameters())]
+
+    def causal_name(self, name: str) -> str:
+        return name.replace("language_model.", "", 1) if self._is_multimodal else name
+
+    @functools.cached_property
+    def _is_multimodal(self) -> bool:
+        return _multimodal_class(self.config.config_json) is not None
 
     def flags(self) -> dict[str, Any]:
         # The default learning rate and micro-batch follow the width and the depth.
@@ -108,7 +162,7 @@ class HuggingFaceSpec(foreign.ForeignSpec):
 
     def network(self, options: Options) -> tuple[nn.Module, FirstWeights]:
         config = library_config(self.config.config_json, "the model")
-        auto = import_transformers("this model").AutoModelForCausalLM
+        auto = _auto_class(self.config.config_json)
         with foreign.seeded(0), foreign.parameters_on_meta():
             try:
                 model = auto.from_config(config, trust_remote_code=False, dtype=torch.float32)
@@ -133,7 +187,30 @@ class HuggingFaceSpec(foreign.ForeignSpec):
         # Rows are padded on the right, which a causal model does not see, so they need no mask.
         return model(input_ids=ids, use_cache=False).logits
 
+    def logits_and_penalty(
+        self, model: nn.Module, ids: Tensor, targets: Tensor
+    ) -> tuple[Tensor, Tensor | float]:
+        """The router's load-balancing loss, a mean over the micro-batch, counts once for each target."""
+        if not self._router_weight:
+            return super().logits_and_penalty(model, ids, targets)
+        counted = targets != IGNORE
+        unpadded = counted.flip(1).cumsum(1).flip(1) > 0
+        output = model(input_ids=ids, attention_mask=unpadded.long(), use_cache=False)
+        balance = getattr(output, "aux_loss", None)
+        return output.logits, 0.0 if balance is None else self._router_weight * balance * counted.sum()
+
+    @functools.cached_property
+    def _router_weight(self) -> float:
+        """0 unless the config asks for the router's loss."""
+        if not getattr(self._text, "output_router_logits", False):
+            return 0.0
+        owners, names = (self.skeleton, self._text), ("router_aux_loss_coef", "aux_loss_coef")
+        return next((getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)), 0.0)
+
     def loss(self, model: nn.Module, ids: Tensor, targets: Tensor) -> Tensor:
+        if model.training and self._router_weight:
+            logits, penalty = self.logits_and_penalty(model, ids, targets)
+            return foreign.summed_cross_entropy(logits, targets) + penalty
         if "logits_to_keep" not in self._arguments:
             return super().loss(model, ids, targets)
         places = (targets != IGNORE).any(0).nonzero()[:, 0]  # a prompt needs no logits
@@ -175,14 +252,15 @@ def convert(spec: HuggingFaceSpec, folder: Path, name: str) -> Path:
 
 
 def _loaded(spec: HuggingFaceSpec, folder: Path, name: str) -> dict[str, Tensor]:
-    transformers = import_transformers(name)
-    if (folder / "adapter_config.json").exists():  # the library would load the adapter, even from a pickle
-        raise UsageError(f"{name} holds an adapter beside the model; move adapter_config.json away")
     config = library_config(spec.config.config_json, name)
     try:
-        with one_thread():
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(
-                folder, config=config, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        # Through links to the weights alone: the library would load an adapter beside them, even from a pickle.
+        with one_thread(), tempfile.TemporaryDirectory() as links:
+            for file in folder.iterdir():
+                if not file.name.startswith("adapter_"):
+                    Path(links, file.name).symlink_to(file.absolute())
+            model, report = _auto_class(spec.config.config_json).from_pretrained(
+                links, config=config, use_safetensors=True, trust_remote_code=False, output_loading_info=True
             )
     except Exception as error:
         raise UsageError(f"transformers cannot load {name}: {error}") from error

@@ -1,16 +1,23 @@
 """From what the user typed to a model: one of ours, a Hugging Face folder, or a name on the hub."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from samestep.checkpoint.manifest import CHECKPOINTS
-from samestep.checkpoint.model_file import model_path, read_header
+from samestep.checkpoint.model_file import KEPT_BASE, model_path, read_header
 from samestep.data import hub
 from samestep.data.tokenizer import Tokenizer
 from samestep.errors import UsageError
+from samestep.models.hf_adapter import (
+    ADAPTER_CONFIG,
+    EXPORTED_BASE,
+    PeftAdapter,
+    named_base,
+    read_adapter_config,
+)
 from samestep.models.hf_files import CONFIG
-from samestep.models.hf_import import HuggingFaceModel, fetch_model
+from samestep.models.hf_import import HuggingFaceModel, fetch
 from samestep.models.saved import SavedModel, open_model
 from samestep.models.spec import ModelSpec
 
@@ -26,43 +33,88 @@ def find_model(
     kind: str | None = None,
 ) -> SavedModel:
     """`code` is the user's --model, `base` where an adapter's frozen weights are now, and `kind` their --kind."""
-    saved = _open(source, warn, kind)
+    saved = _open(source, warn, kind, base)
     saved.spec = saved.spec.with_code(code, warn)
     if saved.spec.lora:
-        saved.base = find_base(saved.spec, base, code, "--base")
+        saved.base = saved.base or find_base(saved.spec, saved.path, [base] if base else [], code, "--base")
     elif base:
         raise UsageError(f"{source} was not trained with --lora, so it needs no --base; leave it out")
     return saved
 
 
-def find_base(adapted: ModelSpec, moved_to: str | None, code: str | None, flag: str) -> SavedModel:
-    """The frozen weights under an adapter, once they have matched its fingerprint of them."""
+def find_base(
+    adapted: ModelSpec, stored_in: Path, named: Sequence[str], code: str | None, flag: str
+) -> SavedModel:
+    """The frozen weights under an adapter, from the first place whose weights match its fingerprint of them.
+
+    `stored_in` is the adapter's checkpoint or model file, and `named` are places that the user has named.
+    """
     assert adapted.lora
-    source, remedy = moved_to or adapted.lora.base, f"Name the model that it was trained on with {flag}"
-    try:
-        base = find_model(source, code=code, kind=adapted.kind).merged()
-    except UsageError as error:
-        raise UsageError(f"the adapter's base model cannot be read. {remedy}. The cause: {error}") from error
-    if base.sha256 != adapted.lora.base_sha256:
-        raise UsageError(f"{source} does not have the weights that the adapter was trained on. {remedy}")
-    return base
+    kept = stored_in.resolve().parent.parent / KEPT_BASE
+    places = [*([str(kept)] if kept.is_file() else []), *named, adapted.lora.base]
+    remedy, errors = f"Name the model that it was trained on with {flag}", []
+    for source in dict.fromkeys(places):
+        try:
+            found = find_model(source, code=code, kind=adapted.kind)
+        except UsageError as error:
+            errors.append(f"the adapter's base model cannot be read. {remedy}. The cause: {error}")
+            continue
+        for base in filter(None, (found.base, found.merged())):
+            if base.sha256 == adapted.lora.base_sha256:
+                return base
+        errors.append(f"{source} does not have the weights that the adapter was trained on. {remedy}")
+    raise UsageError(errors[0])
 
 
-def _open(source: str, warn: Notify, kind: str | None) -> SavedModel:
+def _open(source: str, warn: Notify, kind: str | None, base: str | None) -> SavedModel:
     path = Path(os.path.expanduser(source))
     owner, slash, _ = source.partition("/")
     # A mistyped runs/12 must not go to the network.
     if slash and hub.is_name(source) and not os.path.exists(owner) and path.suffix != ".safetensors":
-        return fetch_model(source, kind)
-    if (path / CONFIG).is_file() and not _is_ours(path):
-        return HuggingFaceModel(path, source, kind)
+        folder = fetch(source, kind)
+        return _open_published(folder, source, hub.at_commit(source, folder), kind, base)
+    if any((path / name).is_file() for name in (CONFIG, ADAPTER_CONFIG)) and not _is_ours(path):
+        return _open_published(path, source, os.path.abspath(path), kind, base)
     if path.is_file() and path.with_name(CONFIG).is_file() and not _is_ours(path):
         raise UsageError(f"{source} is one file of a Hugging Face model; give its folder, {path.parent}")
-    if (path / "adapter_config.json").is_file():
-        raise UsageError(f"{source} is an adapter for PEFT; give the run that made it, or a merged model")
     saved = open_model(path, warn)
     saved.name = source
     return saved
+
+
+def _open_published(
+    folder: Path, name: str, published: str, kind: str | None, base: str | None
+) -> SavedModel:
+    """As `from_pretrained` gives it: the model, the adapter on the base that it names, or the one on the other."""
+    saved: SavedModel
+    is_adapter = (folder / ADAPTER_CONFIG).is_file()
+    if not is_adapter or ((folder / CONFIG).is_file() and any(folder.glob("model*.safetensors"))):
+        saved = HuggingFaceModel(folder, name, kind)
+        saved.published = published
+    else:
+        saved = _base_of_adapter(folder, name, kind, base)
+    if is_adapter:
+        saved = PeftAdapter(folder, name, saved)
+        saved.published = published
+    return saved
+
+
+def _base_of_adapter(folder: Path, name: str, kind: str | None, moved_to: str | None) -> SavedModel:
+    exported = str(folder / EXPORTED_BASE) if (folder / EXPORTED_BASE / CONFIG).is_file() else None
+    source = moved_to or exported or named_base(read_adapter_config(folder))
+    remedy = f"Correct base_model_name_or_path in its {ADAPTER_CONFIG}"
+    if not source or (Path(source, ADAPTER_CONFIG).is_file() and not Path(source, CONFIG).is_file()):
+        raise UsageError(f"the adapter {name} names no model as its base. {remedy}")
+    try:
+        # A few old models, such as gpt2, have no owner in their names.
+        if "/" not in source and hub.is_name(source) and not os.path.exists(source):
+            found = fetch(source, kind)
+            return _open_published(found, source, hub.at_commit(source, found), kind, None).merged()
+        return find_model(source, kind=kind).merged()
+    except UsageError as error:
+        raise UsageError(
+            f"the base model of the adapter {name} cannot be read. {remedy}. The cause: {error}"
+        ) from error
 
 
 def _is_ours(path: Path) -> bool:

@@ -1,17 +1,21 @@
-"""Low-rank adapters: a frozen matrix W computes as W + (alpha / rank) B A. Names and files are PEFT's."""
+"""Low-rank adapters: a frozen matrix W computes as W + (alpha / rank) B A. Names are PEFT's.
+
+An adapter may also train some tokens' rows of the embedding and of the output head.
+"""
 
 import math
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from samestep.errors import UsageError
 from samestep.models.transformer import Projection, Weight
 from samestep.seeds import seed_of
+
+TOKEN_ROWS = "token_adapter.trainable_tokens_delta"  # despite its name, it replaces the rows
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,9 @@ class Lora:
     transposed: bool  # they store [in, out], as GPT-2's do
     base: str  # where the frozen weights were found
     base_sha256: str
+    tokens: dict[str, list[int]] = field(
+        default_factory=dict
+    )  # a table's module -> the ids of its trained rows
 
     @property
     def scale(self) -> float:
@@ -30,7 +37,7 @@ class Lora:
     def attach(
         self, model: nn.Module, first: Callable[[str], Tensor], options: Any
     ) -> Callable[[str], Tensor]:
-        """Freeze `model` and add the adapters. Returns `first`, extended to them."""
+        """Freeze `model` and add the adapters. Returns `first`, extended to their matrices."""
         model.requires_grad_(False)
         shapes: dict[str, tuple[int, int]] = {}
         for name in self.layers:
@@ -45,6 +52,8 @@ class Lora:
             }
             if not isinstance(layer, Projection):  # ours are computed several at once, by `project`
                 layer.register_forward_hook(_add_adapter)
+        for name, ids in self.tokens.items():
+            _train_rows(model, model.get_submodule(name), ids)
 
         def extended(name: str) -> Tensor:
             if name not in shapes:
@@ -61,24 +70,12 @@ class Lora:
     def merged(self, name: str, base: Tensor, adapter: Callable[[str], Tensor]) -> Tensor:
         """The tensor `name` of the base model, with its adapter folded in if it has one."""
         layer = name.removesuffix(".weight")
+        if layer in self.tokens:
+            return base.index_copy(0, torch.tensor(self.tokens[layer]), adapter(f"{layer}.{TOKEN_ROWS}"))
         if layer not in self.layers:
             return base
         change = adapter(f"{layer}.lora_B.weight") @ adapter(f"{layer}.lora_A.weight") * self.scale
         return base + (change.t() if self.transposed else change)
-
-    def peft_config(self) -> dict[str, Any]:
-        return {
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": self.base,
-            "r": self.rank,
-            "lora_alpha": self.alpha,
-            "lora_dropout": 0.0,
-            "bias": "none",
-            "fan_in_fan_out": self.transposed,
-            "target_modules": list(self.layers),
-            "inference_mode": True,
-        }
 
 
 def _add_adapter(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
@@ -86,33 +83,61 @@ def _add_adapter(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tens
     return output + F.linear(low, layer.lora_B.weight)
 
 
-def _is_conv1d(module: nn.Module) -> bool:
+def is_transposed(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D"  # transformers' linear layer with a transposed weight
 
 
-def _linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for name, module in model.named_modules():
-        # nn.MultiheadAttention reads the weight of its output layer without calling it.
-        uncalled = isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear)
-        if (isinstance(module, nn.Linear | Projection) and not uncalled) or _is_conv1d(module):
+        if isinstance(module, nn.Linear | Projection) or is_transposed(module):
             yield name, module
 
 
-def choose_layers(
-    model: nn.Module, targets: Collection[str], is_embedding: Callable[[str], bool]
-) -> tuple[tuple[str, ...], bool]:
-    """The linear layers whose names end in one of `targets`, or all but the head; and whether they are transposed."""
-    layers = {name: module for name, module in _linear_layers(model) if not is_embedding(f"{name}.weight")}
-    if not layers:
-        raise UsageError("--lora adapts linear layers, and this model has none but its output head")
-    matches = {target: [name for name in layers if f".{name}".endswith(f".{target}")] for target in targets}
-    if missing := [target for target, names in matches.items() if not names]:
-        known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
-        raise UsageError(
-            f"--lora-targets {missing[0]} names no linear layer of the model; choose from {known}"
-        )
-    chosen = tuple(name for name in layers if not targets or any(name in names for names in matches.values()))
-    transposed = {_is_conv1d(layers[name]) for name in chosen}
-    if len(transposed) > 1:
-        raise UsageError("--lora cannot adapt both Linear and Conv1D layers; name one sort in --lora-targets")
-    return chosen, transposed.pop()
+class _TokenRows(nn.Module):
+    ids: Tensor
+
+    def __init__(self, ids: list[int], dim: int) -> None:
+        super().__init__()
+        self.register_buffer("ids", torch.tensor(ids), persistent=False)
+        self.trainable_tokens_delta = nn.Parameter(torch.empty(len(ids), dim, device="meta"))
+
+
+class _ReplaceRows(torch.autograd.Function):
+    """`index_copy`, for a table whose gradient may be sparse."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(ids)
+        return table.index_copy(0, ids, rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor]:
+        return None, None, grad.index_select(0, *ctx.saved_tensors).to_dense()
+
+
+class _WithTrainedRows(nn.Module):
+    """Mixed into a module, so that its `weight` reads as the frozen table with the trained rows in it.
+
+    torch's own parametrizations do the same, but rename the frozen parameter.
+    """
+
+    token_adapter: _TokenRows
+
+    @property
+    def weight(self) -> Tensor:
+        table, rows = self._parameters["weight"], self.token_adapter
+        assert table is not None
+        return table if table.is_meta else _ReplaceRows.apply(table, rows.ids, rows.trainable_tokens_delta)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        self._parameters[name] = param  # torch's would first read `weight`, while the rows may still be unset
+
+
+def _train_rows(model: nn.Module, table: Any, ids: list[int]) -> None:
+    """In this module, and in any whose weight is tied to it."""
+    frozen = table.weight
+    table.token_adapter = rows = _TokenRows(ids, frozen.shape[1])
+    for module in [each for each in model.modules() if each._parameters.get("weight") is frozen]:
+        if module is not table:
+            vars(module)["token_adapter"] = rows  # not as a submodule, so that the rows have one name
+        module.__class__ = type(type(module).__name__, (_WithTrainedRows, type(module)), {})

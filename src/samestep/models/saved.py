@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from samestep.checkpoint import store
 from samestep.checkpoint.manifest import CHECKPOINTS, MANIFEST, Damaged, Manifest, complete, read_manifest
-from samestep.checkpoint.model_file import model_path, read_model, weights_sha256
+from samestep.checkpoint.model_file import FORMAT, model_path, read_model, weights_sha256, write_model
 from samestep.data.tokenizer import Tokenizer
 from samestep.errors import UsageError
 from samestep.mesh.hardware import one_thread
@@ -35,6 +35,10 @@ class SavedModel(ABC):
     recipe: Mapping[str, Any] = MappingProxyType({})  # of the run that made it, if that was ours
     hf_files: Files = MappingProxyType({})  # those of the Hugging Face model that it began as
     base: "SavedModel | None" = None  # the frozen weights, if this is an adapter
+    published: str | None = (
+        None  # for Hugging Face files: their folder, or their name on the hub with its commit
+    )
+    format: int = FORMAT  # of the checkpoint or the model file
 
     @property
     def config(self) -> Any:
@@ -50,6 +54,11 @@ class SavedModel(ABC):
     def usual_seq(self) -> int:
         """The context to train and measure with, unless the user names one."""
         return self.config.seq
+
+    @property
+    def context(self) -> int:
+        """The positions that it was trained for."""
+        return max(self.spec.context, self.at_full_context().seq)
 
     @property
     @abstractmethod
@@ -107,6 +116,10 @@ class _Merged(SavedModel):
     def tokenizer(self) -> Tokenizer | None:
         return self._adapter.tokenizer
 
+    @property
+    def usual_seq(self) -> int:
+        return self._adapter.usual_seq
+
     def tensor(self, name: str) -> Tensor:
         with one_thread():  # the same bits whatever the cores, since a run may start from them
             return self._lora.merged(name, self._frozen.tensor(name), self._adapter.tensor)
@@ -118,7 +131,7 @@ class ModelFile(SavedModel):
         self.facts, self._tokenizer, self._file = read_model(path)
         self.spec, self.step = from_description(self.facts["model"], path), self.facts.get("step")
         self.recipe, self.sha256 = self.facts.get("recipe") or {}, self.facts["weights_sha256"]
-        self.shapes = self._file.shapes
+        self.shapes, self.format = self._file.shapes, self.facts["format"]
         self.hf_files = hf_files.unpack(self._file.metadata.get(hf_files.STORED), path)
         if self.spec.can_build and self.shapes != self.spec.stored_shapes():
             raise UsageError(f"{path} is damaged: its tensors are not those of the model that it describes")
@@ -139,7 +152,7 @@ class CheckpointModel(SavedModel):
             raise UsageError(
                 f"{self.path} is a checkpoint of your own model, which only your own code can build"
             )
-        self.spec = from_description(manifest["model"], self.path)
+        self.spec, self.format = from_description(manifest["model"], self.path), manifest["format"]
         self.recipe, self.hf_files = manifest.contents.get("recipe") or {}, stored_hf_files(manifest)
         self.shapes = {name: tuple(entry["shape"]) for name, entry in manifest["tensors"].items()}
 
@@ -149,6 +162,18 @@ class CheckpointModel(SavedModel):
 
     def tensor(self, name: str) -> Tensor:
         return read_tensor(self.manifest, "weights", name)
+
+
+def save_copy(saved: SavedModel, tokenizer: Tokenizer, path: Path) -> None:
+    """Write any model as one model file."""
+    facts = {
+        "model": saved.spec.describe(),
+        "step": saved.step,
+        "val_loss": None,
+        "recipe": dict(saved.recipe),
+    }
+    texts = {"tokenizer": tokenizer.to_json(), **hf_files.pack(saved.hf_files)}
+    write_model(path, saved.shapes, saved.tensors(), facts, texts)
 
 
 def stored_hf_files(manifest: Manifest) -> Files:

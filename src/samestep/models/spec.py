@@ -15,7 +15,7 @@ from samestep.engine.objective import Objective
 from samestep.errors import UsageError
 from samestep.mesh.slices import Slices
 from samestep.models.kinds import KINDS, spec_class
-from samestep.models.lora import Lora
+from samestep.models.lora import TOKEN_ROWS, Lora, linear_layers
 from samestep.ops.reference import Ops
 from samestep.seeds import seed_of
 
@@ -90,6 +90,11 @@ class ModelSpec(ABC):
     def most_positions(self) -> float:
         return math.inf if "seq" in self.free else self.seq
 
+    @property
+    def context(self) -> int:
+        """The positions that the model was made for."""
+        return self.seq
+
     def describe(self) -> dict[str, Any]:
         """As checkpoints and model files store it."""
         return {"kind": self.kind, **asdict(self.config)} | ({"lora": asdict(self.lora)} if self.lora else {})
@@ -144,7 +149,19 @@ class ModelSpec(ABC):
     def is_embedding(self, name: str) -> bool:
         """True for token and position tables and the output head, which Muon leaves to AdamW."""
         model: Any = self.skeleton
-        return model.is_embedding(name)
+        return name.endswith(TOKEN_ROWS) or model.is_embedding(name)
+
+    def token_tables(self) -> list[str]:
+        """The modules that have a row for each token: the embedding, and then the head unless it is tied."""
+        return [
+            name.removesuffix(".weight")
+            for name, each in self.skeleton.named_parameters()
+            if name.endswith(".weight") and self.is_embedding(name) and len(each) == self.vocab_size
+        ]
+
+    def adaptable_layers(self) -> list[str]:
+        """The linear layers on which an adapter has an effect, without the head."""
+        return [name for name, _ in linear_layers(self.skeleton) if not self.is_embedding(f"{name}.weight")]
 
     def sliced_dim(self, name: str) -> int | None:
         """The dim along which --slices cuts a parameter, or None if it is replicated."""
@@ -164,6 +181,10 @@ class ModelSpec(ABC):
         """[rows, length] ids -> [rows, length, vocab]."""
         return model(ids)
 
+    def logits_and_penalty(self, model: Any, ids: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The logits, and what the model adds to the summed cross-entropy when it is trained."""
+        return self.logits(model, ids), 0.0
+
     def extend(self, model: Any, ids: Tensor, cache: Cache) -> Tensor:
         """[rows, vocab] logits after `ids`, which continue what `cache` (at first empty) has seen."""
         return model.extend(ids, cache)
@@ -180,6 +201,10 @@ class ModelSpec(ABC):
     def beside_weights(self, warn: Callable[[str], None]) -> Mapping[str, Tensor | str]:
         """What an export needs beyond the stored tensors: a tensor, or the name of the stored one that it copies."""
         return {}
+
+    def causal_name(self, name: str) -> str:
+        """A module's or a tensor's name in the model that `AutoModelForCausalLM` makes of these weights."""
+        return name
 
     def hf_config(self, eos_id: int | None) -> dict[str, Any] | None:
         """The config.json with which `transformers` builds it; None if only the weights are exported."""

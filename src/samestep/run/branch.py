@@ -59,15 +59,22 @@ def val_tokens_for(config: TrainConfig, corpus: Corpus, parent: Manifest) -> int
     return min(inherited, corpus.default_val_tokens(config.model.seq))
 
 
-def with_changes(config: TrainConfig, corpus: Corpus, parent: Manifest) -> TrainConfig:
-    """`config`, whose record has the parent's own phases, with one more for what the branch changes."""
+def with_changes(config: TrainConfig, corpus: Corpus, parent: Manifest, corrected: bool) -> TrainConfig:
+    """`config`, whose record has the parent's own phases, with one more for what the branch changes.
+
+    If the reading of the parent's corpus has been `corrected`, its ids cannot be had again, so no phase records them.
+    """
     before = TrainConfig.of(read_run_config(parent.path / run_folder.CONFIG)).settings()
     # The same ids from other files, or from files that have moved, are no change.
     data = SHARES if corpus.fingerprint == parent["recipe"]["corpus"] else names_in("data")
     now = config.settings()
     after = {name: now[name] for name in (*SCHEDULE, *data) if name != "tokenizer"}
     earlier = record_change(config.record.earlier, before, after, parent["step"])
-    return replace(config, record=replace(config.record, earlier=earlier, branched_at=parent["step"]))
+    record = replace(config.record, earlier=earlier, branched_at=parent["step"])
+    if corrected:
+        phases = [{name: each[name] for name in each if name not in names_in("data")} for each in earlier]
+        record = replace(record, earlier=record_change(phases, {}, {}, 0), corrected_at=parent["step"])
+    return replace(config, record=record)
 
 
 def check(config: TrainConfig, recipe: Mapping[str, Any], data: RunData, parent: Manifest) -> None:
@@ -89,7 +96,7 @@ def check(config: TrainConfig, recipe: Mapping[str, Any], data: RunData, parent:
         )
     theirs = [mark for mark, phase in zip(data.fingerprints, data.phases, strict=True) if phase.after < step]
     recorded = [*parent["recipe"].get("earlier_corpus", "").split(), parent["recipe"]["corpus"]]
-    if theirs != recorded[: len(theirs)]:
+    if theirs != recorded[: len(theirs)] and config.record.corrected_at < step:
         raise UsageError(
             f"the corpus of {parent.path} has changed since. A branch replays from the first step, so restore "
             "those files, and give the new ones under other names"

@@ -18,6 +18,7 @@ from samestep.models import hf_files
 from samestep.optim.schedule import learning_rate
 from samestep.report.metrics import write_summary
 from samestep.run import best_model, branch, run_folder
+from samestep.run.kept_base import keep_base
 from samestep.run.live_folder import LiveFolder
 from samestep.run.replicas import ReplicaCheck
 from samestep.run.trainer import Trainer
@@ -88,6 +89,7 @@ class Checkpointer:
             if parent:
                 branch.copy_history(parent, self.out)
             self._folder = LiveFolder(self.out, self._texts, self.trainer.steps_done, self.warn)
+            keep_base(self.spec)
 
         self.world.on_first(open_folder)
         if parent:  # from here on, the branch does without its parent's folder

@@ -1,21 +1,27 @@
 """Where a run's model comes from: its flags, `--init`, or the checkpoint that it continues."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from samestep.checkpoint.manifest import Manifest
+from samestep.checkpoint.model_file import KEPT_BASE
 from samestep.config.flags import Settings, TrainConfig
 from samestep.config.overlay import overlay
 from samestep.config.recipe import check_continuation
 from samestep.config.resolve import refuse_unused
+from samestep.data.chat.corpus import ChatCorpus
 from samestep.data.config import DataConfig
+from samestep.data.corpus import Corpus
 from samestep.data.tokenizer import Tokenizer
 from samestep.errors import UsageError, flag
 from samestep.models import user_code
-from samestep.models.hf_files import Files
+from samestep.models.adapting import AdapterStart, choose_layers, unlearnt_tokens
+from samestep.models.hf_files import Files, special_ids, template_text
 from samestep.models.kinds import KINDS, RULES, implied_kind, spec_class
 from samestep.models.locate import find_base, find_model
-from samestep.models.lora import Lora, choose_layers
+from samestep.models.lora import Lora
 from samestep.models.saved import SavedModel, stored_hf_files
 from samestep.models.spec import ModelSpec, from_description
 from samestep.run.reading import read_tokenizer
@@ -28,21 +34,69 @@ class Origin:
     settings: Settings  # the defaults that it brings, beneath all other flags
     code: str | None  # the --model of this very command
     earlier: ModelSpec | None = None  # of --init or of the checkpoint
-    pretrained: SavedModel | None = None  # the first weights, or the frozen ones under an adapter
+    pretrained: SavedModel | None = None  # the model of --init, or the base of the checkpoint's adapter
     hf_files: Files = field(default_factory=dict)
 
-    def model(self, config: TrainConfig) -> ModelSpec:
-        """Of a resolved config, with its adapters."""
+    def model(
+        self, config: TrainConfig, corpus: Corpus, files: Files, out: Path | None
+    ) -> tuple[ModelSpec, SavedModel | None]:
+        """The model of a resolved config, with its adapter, and its first weights. `files` are the run's own."""
         model = spec_class(config.kind).from_flags(config.settings() | {"model": self.code}, self.earlier)
         if model.seq > model.most_positions:
             raise UsageError(f"--seq {model.seq} is more than the model's {model.most_positions:,} positions")
-        flags = config.model
-        if not flags.lora or not model.can_build:
-            return model
-        assert self.pretrained and flags.init and flags.lora_alpha
-        layers, transposed = choose_layers(model.skeleton, flags.lora_targets or (), model.is_embedding)
-        lora = Lora(flags.lora, flags.lora_alpha, layers, transposed, flags.init, self.pretrained.sha256)
-        return replace(model, lora=lora)
+        if not config.model.lora or not model.can_build:
+            return model, self.pretrained and self.pretrained.merged()
+        assert self.pretrained and self.earlier
+        base, adapter = (
+            (self.pretrained.base, self.pretrained) if self.pretrained.base else (self.pretrained, None)
+        )
+        if self.earlier.lora and not adapter:  # a checkpoint's
+            lora = self.earlier.lora
+        else:
+            lora = _new_adapter(
+                config, model, base, _new_tokens(self.pretrained, corpus, files), self.earlier.lora
+            )
+        place = base.published or os.path.abspath(out / KEPT_BASE if out else base.path)
+        return replace(model, lora=replace(lora, base=place)), AdapterStart(base, lora, adapter)
+
+    def pinned(self, given: Settings) -> Settings:
+        """`given`, with the commit in the name of a hub model."""
+        saved = self.pretrained
+        is_named = saved is not None and saved.published is not None and given.get("init") == saved.name
+        return given | {"init": saved.published} if saved and is_named else given
+
+
+def _new_tokens(source: SavedModel, corpus: Corpus, files: Files) -> list[int]:
+    """The added tokens in the conversations that the model has never learnt.
+
+    Their rows show it, or else the token belongs to a template that the model has not had before.
+    """
+    if not isinstance(corpus, ChatCorpus):
+        return []
+    ids, old = corpus.summary.added_tokens, source.hf_files
+    known = {corpus.tokenizer.eos_id, *special_ids(old, "eos_token_id"), *special_ids(old, "bos_token_id")}
+    before, now = template_text(old), template_text(files)
+    spelled = {index: corpus.tokenizer.decode([index]) for index in ids if index not in known}
+    brought = [index for index, token in spelled.items() if token in now and token not in before]
+    return sorted({*brought, *unlearnt_tokens(source.base or source, ids)})
+
+
+def _new_adapter(
+    config: TrainConfig, model: ModelSpec, base: SavedModel, tokens: list[int], earlier: Lora | None
+) -> Lora:
+    """It takes in all of an `earlier` one, so that there is one adapter on the first base."""
+    flags = config.model
+    assert flags.lora and flags.lora_alpha
+    if earlier and flags.lora < earlier.rank:
+        raise UsageError(
+            f"--lora {flags.lora} cannot hold the adapter of --init, whose rank is {earlier.rank}. Leave --lora out to "
+            "go on with that, give --lora 0 to train all weights, or export the merged model and start from it"
+        )
+    layers, transposed = choose_layers(model, flags.lora_targets or (), earlier.layers if earlier else ())
+    trained = earlier.tokens if earlier else {}
+    rows = {table: sorted({*tokens, *trained.get(table, ())}) for table in model.token_tables()}
+    rows = {table: ids for table, ids in rows.items() if ids}
+    return Lora(flags.lora, flags.lora_alpha, layers, transposed, base.name, base.sha256, rows)
 
 
 def find_origin(
@@ -59,14 +113,16 @@ def find_origin(
         raise user_code.not_named(asked["model"])
     if checkpoint:  # before these decide which other flags mean anything
         names = ("rule", "kind", "lora")
-        before, after = ({"steps": 0} | {name: each.get(name) for name in names} for each in (stored, asked))
+        before, after = (
+            {"steps": 0} | {name: each.get(name) or None for name in names} for each in (stored, asked)
+        )
         if stored and before != after:
             check_continuation(before, after, checkpoint.path.parents[1])
         earlier = from_description(checkpoint["model"], checkpoint.path).with_code(code, lambda text: None)
-        base = find_base(earlier, asked["init"], code, "--init") if earlier.lora else None
+        base = find_base(earlier, checkpoint.path, [asked["init"]], code, "--init") if earlier.lora else None
         origin = Origin({}, code, earlier, base, stored_hf_files(checkpoint))
     elif asked.get("init"):
-        saved = find_model(asked["init"], warn, code=code, kind=asked.get("kind")).merged()
+        saved = find_model(asked["init"], warn, code=code, kind=asked.get("kind"))
         notify(f"starting from {saved.origin}")
         origin = Origin({}, code, saved.spec, saved, saved.hf_files)
     else:
@@ -98,7 +154,9 @@ def _pretrained_settings(saved: SavedModel, given: Settings) -> Settings:
         if name not in saved.spec.free and given.get(name, value) != value:
             raise UsageError(f"{flag(name)} {given[name]} contradicts the model of --init, which has {value}")
     # Named after its source, so that the run's config.toml replays.
-    own = {"tokenizer": saved.name} if saved.tokenizer else {}
+    own: Settings = {"tokenizer": saved.published or saved.name} if saved.tokenizer else {}
+    if (lora := saved.spec.lora) and given.get("lora", lora.rank) == lora.rank:
+        own |= {"lora": lora.rank, "lora_alpha": lora.alpha}
     return settings | own | {"seq": saved.usual_seq}
 
 
@@ -106,7 +164,8 @@ def with_fingerprint(
     config: TrainConfig, saved: SavedModel, corpus: str, warn: Callable[[str], None]
 ) -> TrainConfig:
     """`config` with the hash of its first weights. `corpus` is the new run's fingerprint."""
-    if config.record.init_sha256 not in (None, saved.sha256):
+    sha256 = saved.merged().sha256
+    if config.record.init_sha256 not in (None, sha256):
         warn(
             f"--init {saved.name} holds other weights than when this config was written, so the hash will differ"
         )
@@ -115,7 +174,14 @@ def with_fingerprint(
             f"--init {saved.name} was trained on this corpus with --seed {config.step.seed}, so the same batches "
             "will come again, from the first. Give another --seed, or go on with --resume and more --steps"
         )
-    return replace(config, record=replace(config.record, init_sha256=saved.sha256))
+    return replace(config, record=replace(config.record, init_sha256=sha256))
+
+
+def mention_long_seq(config: TrainConfig, saved: SavedModel, warn: Notify) -> None:
+    if config.model.seq > saved.context:
+        warn(
+            f"--seq {config.model.seq} is more than the context of {saved.context:,} that {saved.name} was trained for"
+        )
 
 
 def pretrained_tokenizer(saved: SavedModel, asked: str | None, data: DataConfig) -> Tokenizer | None:
@@ -124,7 +190,10 @@ def pretrained_tokenizer(saved: SavedModel, asked: str | None, data: DataConfig)
         if asked is None:
             raise UsageError(f"--init {saved.name} comes with no tokenizer.json; name one with --tokenizer")
         return None
-    if asked not in (None, saved.name) and read_tokenizer(data).fingerprint != saved.tokenizer.fingerprint:
+    if (
+        asked not in (None, saved.name, saved.published)
+        and read_tokenizer(data).fingerprint != saved.tokenizer.fingerprint
+    ):
         raise UsageError(
             f"--tokenizer {asked} is not the tokenizer of --init; leave it out to use the model's own"
         )

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from samestep.checkpoint.manifest import CHECKPOINTS, complete
+from samestep.checkpoint.model_file import KEPT_BASE, read_header
 from samestep.config.flags import Settings
 from samestep.errors import UsageError
 from samestep.run import run_folder
@@ -29,13 +30,19 @@ def replay_spec(run: Path, stored: StoredRun, flags: Settings, from_start: bool,
     Only a replay `from_start`, or of an adapter, needs the weights of --init.
     The corpus is not compared with the run's.
     """
-    with_init = from_start or "lora" in stored.settings
+    with_init = from_start or bool(stored.settings.get("lora"))
     dropped = {*NOT_INHERITED, *(() if with_init else ("init",))}
     base = {name: value for name, value in stored.settings.items() if name not in dropped}
     if base.get("ops") == "portable":  # these are layout then, and the run's may not suit this machine
         base = {name: value for name, value in base.items() if name not in ("device", "threads", "compile")}
     elif base.get("device") == "cuda" and not torch.cuda.device_count():
         base |= {"device": "cpu"}
+    if (
+        from_start
+        and (kept := run / KEPT_BASE).is_file()
+        and read_header(kept)[0]["weights_sha256"] == base.get("init_sha256")
+    ):
+        base["init"] = str(kept)  # the run that it started from may have gone on since
     base["tokenizer"] = str(tokenizer_file(run))
     given = {name: flags[name] for name in flags if with_init or name != "init"}
     return resolve_run(Request(given, base, replayed=None if from_start else stored.manifest), notify)

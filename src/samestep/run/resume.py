@@ -17,6 +17,7 @@ from samestep.checkpoint.manifest import (
 from samestep.config.file import read_config
 from samestep.config.flags import Settings, TrainConfig
 from samestep.config.record import record_change
+from samestep.data import hub
 from samestep.data.decode import read_text
 from samestep.data.tokenizer import Tokenizer
 from samestep.errors import NewerFormat, UsageError
@@ -93,10 +94,16 @@ def with_same_init(
     """`given`, once its --init is known to be the one that the checkpoint came from. It may have moved."""
     assert stored.manifest
     was, now = stored.settings.get("init"), given.get("init")
-    if not now or was in (now, os.path.abspath(now)):  # a requeued job: the weights need no longer be there
+    # A requeued job names it again. The weights need no longer be there, and the hub may have newer ones.
+    if (
+        not now
+        or was in (now, os.path.abspath(now))
+        or hub.without_commit(was or "") == now.partition("@main")[0]
+    ):
         return {name: value for name, value in given.items() if name != "init"}
     sha256 = stored.manifest["recipe"].get("init")
-    if not was or not sha256 or find_model(now, warn, code=code).merged().sha256 != sha256:
+    base = stored.manifest["model"].get("lora", {}).get("base_sha256")
+    if not was or not sha256 or find_model(now, warn, code=code).merged().sha256 not in (sha256, base):
         raise UsageError(
             f"cannot resume with --init {now}: the run began from {was or 'random weights'}, and goes on from its "
             "checkpoint. Leave --init out, or start a new run in another --out"

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from samestep import files
 from samestep.checkpoint.manifest import CHECKPOINTS, MANIFEST, complete
-from samestep.checkpoint.model_file import model_path
+from samestep.checkpoint.model_file import KEPT_BASE, model_path
 from samestep.errors import UsageError
 from samestep.report.metrics import METRICS, SUMMARY
 
@@ -25,7 +25,7 @@ BEST = "best"
 LOCK = ".lock"
 SAVED = ".saved"  # empty; there once the run has had a checkpoint
 LAUNCHERS = ".launchers"  # the torchrun agents that began the run, one a line
-OURS = (CHECKPOINTS, METRICS, SUMMARY, CONFIG, TOKENIZER, BEST)
+OURS = (CHECKPOINTS, KEPT_BASE, METRICS, SUMMARY, CONFIG, TOKENIZER, BEST)
 RUNS = Path("runs")
 LOCK_SECONDS = 2  # the ranks of a killed run take a moment to go
 

@@ -53,6 +53,8 @@ def score(
         saved = copy.copy(saved)
         saved.spec = replace(saved.spec, config=replace(saved.config, t1=config.t1))
     text = choose_text(saved, paths, config, seq, notify)
+    if isinstance(text, Replies):
+        seq = text.parts[0].seq  # by default, enough for the longest
     bf16 = config.bf16
     if bf16 is None:
         bf16 = bool(saved.recipe.get("bf16")) and hardware.has_bf16(device)

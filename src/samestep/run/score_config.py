@@ -19,9 +19,11 @@ class ScoreConfig:
     text_field: str | None = None
     """The field of JSON Lines and Parquet records that holds the text. Default: text."""
     chat: bool | None = None
-    """The records are conversations. Default: if the first is one, and has no text field."""
+    """The records are conversations. Default: if the first is one, and has no text field or the model a template."""
+    fields: tuple[str, ...] = ()
+    """Which columns make a conversation, each as NAME=COLUMN: prompt=question completion=answer."""
     chat_template: str | None = None
-    """chatml, plain, a .jinja file, or a model to take it from. Default: the model's own."""
+    """chatml, plain, none, a .jinja file, or a model to take it from. Default: the model's own."""
     seq: int | None = None
     """Tokens in a window. Default: the run's context, and at most 512 for a Hugging Face model."""
     t1: int | None = None

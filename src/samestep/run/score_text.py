@@ -9,15 +9,15 @@ import numpy as np
 from samestep.config.file import read_config
 from samestep.config.flags import Settings, names_in
 from samestep.data.batches import Windows
+from samestep.data.chat.corpus import ChatCorpus, Conversations
 from samestep.data.config import DataConfig
-from samestep.data.conversations import Conversations
 from samestep.data.tokenizer import ByteTokenizer, Tokenizer
 from samestep.data.tokens import Tokens
 from samestep.errors import UsageError
 from samestep.models.locate import tokenizer_of
 from samestep.models.saved import SavedModel
-from samestep.run import run_folder
-from samestep.run.reading import is_chat, read_corpus
+from samestep.run import corrections, run_folder
+from samestep.run.reading import fitting_seq, is_chat, read_corpus
 from samestep.run.score_config import ScoreConfig
 
 DECODE_BLOCK = 1 << 16
@@ -104,6 +104,7 @@ def choose_text(
         "encoding": config.encoding,
         "text_field": config.text_field,
         "token_bytes": config.token_bytes,
+        "fields": config.fields,
     }
     settings: Settings = (
         flags | stored | {name: value for name, value in given.items() if value not in (None, ())}
@@ -112,7 +113,10 @@ def choose_text(
     data = replace(
         data, chat=data.chat if config.chat is None else config.chat, chat_template=config.chat_template
     )
-    data = replace(data, chat=is_chat(data, measuring=not held_out))
+    data = replace(
+        data,
+        chat=is_chat(data, saved.hf_files, text_field_given="text_field" in settings, measuring=not held_out),
+    )
     try:
         corpus, _ = read_corpus(
             data, tokenizer_of(saved), saved.hf_files, seq, notify, measuring=not held_out
@@ -129,12 +133,16 @@ def choose_text(
             raise UsageError("the corpus has one token, which leaves none to predict; add text")
         if trained_on:
             notify("the model was trained on this corpus; --held-out measures only its validation split")
-        if data.chat:
-            chats: Any = corpus.split(seq, 0)[0]
+        if isinstance(corpus, ChatCorpus):
+            chats: Any = corpus.split(config.seq or fitting_seq(corpus, seq, saved.context), 0)[0]
+            for remark in corpus.summary.remarks():
+                notify(remark)
             notify(chats[0].describe())
             return Replies(chats, corpus.tokenizer, held_out)
         return Text([corpus.tokens], corpus.tokenizer, held_out)
-    if not trained_on:
+    if not trained_on and corrections.may_be_corrected(saved.format, data.chat, saved.hf_files):
+        notify(f"{corrections.CORRECTED}, so this is not quite the validation split that it was measured on")
+    elif not trained_on:
         raise UsageError(
             f"{', '.join(data.corpus) or 'the built-in text'} is not the text that the run was trained on. Name "
             "that text with --held-out, or name any corpus without it to measure all of that"

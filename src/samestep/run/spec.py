@@ -13,7 +13,10 @@ from samestep.config.length import LENGTHS
 from samestep.config.overlay import overlay
 from samestep.config.recipe import check_continuation, recipe_of
 from samestep.config.resolve import count_ranks, resolve
-from samestep.data.chat_template import BUILT_IN
+from samestep.data import hub
+from samestep.data.chat.corpus import ChatCorpus
+from samestep.data.chat.template import BUILT_IN
+from samestep.data.config import DataConfig
 from samestep.data.corpus import Corpus
 from samestep.data.decode import read_text
 from samestep.data.mixture import Mixture
@@ -21,18 +24,26 @@ from samestep.data.tokenizer import Tokenizer
 from samestep.errors import UsageError, flag
 from samestep.mesh import hardware
 from samestep.models import user_code
-from samestep.models.hf_files import Files
+from samestep.models.hf_files import Files, with_context
 from samestep.models.saved import SavedModel
 from samestep.models.spec import ModelSpec
 from samestep.optim.schedule import learning_rate
-from samestep.run import branch, resume, run_folder
+from samestep.run import branch, corrections, resume, run_folder
 from samestep.run.data import RunData, arrange, steps_for
 from samestep.run.pretrained import (
     find_origin,
+    mention_long_seq,
     pretrained_tokenizer,
     with_fingerprint,
 )
-from samestep.run.reading import read_corpus, read_tokenizer, with_chat_defaults
+from samestep.run.reading import (
+    NEW_MODEL_CONTEXT,
+    fitting_seq,
+    read_corpus,
+    read_tokenizer,
+    with_chat_defaults,
+    with_pinned_datasets,
+)
 
 Notify = Callable[[str], None]
 # A resumed job may have come back on other hardware, so these are chosen afresh.
@@ -121,7 +132,9 @@ def _absolute(settings: Settings) -> Settings:
     if settings.get("ckpt"):
         paths["ckpt"] = settings["ckpt"]
     lists = {
-        name: tuple(map(os.path.abspath, settings[name])) for name in ("corpus", "val") if name in settings
+        name: tuple(each if hub.is_dataset(each) else os.path.abspath(each) for each in settings[name])
+        for name in ("corpus", "val")
+        if name in settings
     }
     return (
         settings
@@ -149,14 +162,12 @@ def resolve_run(
 
     origin = find_origin(code, given, stored, manifest or request.replayed, notify, warn)
     settings, pretrained = origin.settings, origin.pretrained
+    given = with_pinned_datasets(origin.pinned(given), stored)
     settings = overlay(settings, {name: value for name, value in stored.items() if name not in NOT_INHERITED})
-    settings = with_chat_defaults(overlay(settings, given))
+    settings = with_chat_defaults(overlay(settings, given), origin.hf_files)
     config = resolve(TrainConfig.of(settings), warn)
     _mention_dropped(request, config, warn)
-    device = hardware.device_type(config.kernels.device)
-    assert config.step.micro_batch
-    micro_batches = -(-config.step.sequences // config.step.micro_batch)
-    ranks = count_ranks(config, device, micro_batches, insisted="ranks" in request.flags)
+    _count_ranks(config, request)  # so that a wrong layout is refused before the corpus is read
 
     tokenizer = None
     if manifest and ("tokenizer" not in given or "init" in stored):
@@ -178,14 +189,29 @@ def resolve_run(
     read = functools.partial(
         read_corpus, seq=config.model.seq, padded=bool(config.kernels.compile) and not config.kernels.portable
     )
-    corpus, hf_files = read(replace(config.data, **kept), tokenizer, origin.hf_files, notify=notify)
+
+    def read_as_stored(data: DataConfig) -> Corpus:
+        return read(replace(data, chat_template=None), tokenizer, origin.hf_files)[0]
+
+    corrected = manifest is not None and corrections.reads_otherwise(manifest, config.data, read_as_stored)
+    try:
+        corpus, hf_files = read(replace(config.data, **kept), tokenizer, origin.hf_files, notify=notify)
+    except UsageError as error:
+        if manifest and corrected and not parent:
+            raise corrections.cannot_resume(manifest, config.data, error) from error
+        raise
+    if manifest and corrected and not parent and corpus.fingerprint != manifest["recipe"]["corpus"]:
+        raise corrections.cannot_resume(manifest, config.data)
+    if isinstance(corpus, ChatCorpus) and "seq" not in stored | given:
+        seq = fitting_seq(corpus, config.model.seq, pretrained.context if pretrained else NEW_MODEL_CONTEXT)
+        settings, hf_files = settings | {"seq": seq}, with_context(hf_files, origin.hf_files, seq)
     if parent and "val_tokens" not in given:
         settings |= {"val_tokens": branch.val_tokens_for(config, corpus, parent)}
 
     def completed(settings: Settings) -> TrainConfig:
         config = _fit_to_corpus(resolve(TrainConfig.of(settings), lambda text: None), corpus)
         if parent:
-            return branch.with_changes(config, corpus, parent)
+            return branch.with_changes(config, corpus, parent, corrected)
         return resume.with_record(config, manifest) if manifest else config
 
     # The length may depend on the data, and the warm-up on the length.
@@ -196,17 +222,23 @@ def resolve_run(
         raise UsageError(f"--skip-steps {last} is past the run's {config.step.steps} steps")
     if pretrained and not manifest:
         config = with_fingerprint(config, pretrained, corpus.fingerprint, warn)
+        mention_long_seq(config, pretrained, warn)
+    if config.record.corrected_at and not manifest and not request.replayed:
+        warn(
+            f"up to step {config.record.corrected_at} an earlier samestep read other ids, so the hash will differ"
+        )
+    model, first_weights = origin.model(config, corpus, hf_files, out)
     spec = RunSpec(
         config,
         corpus,
         data,
-        origin.model(config),
-        device,
-        ranks,
+        model,
+        hardware.device_type(config.kernels.device),
+        _count_ranks(config, request),
         out,
         request.resume,
         request.stop_after,
-        pretrained,
+        first_weights,
         slices_from_tp="slices" not in settings and config.layout.tp > 1,
         parent=parent,
         hf_files=hf_files,
@@ -221,6 +253,13 @@ def resolve_run(
     if out:
         run_folder.check_ckpt(spec.best_path, out, new=not stored or config.output.ckpt != stored.get("ckpt"))
     return spec
+
+
+def _count_ranks(config: TrainConfig, request: Request) -> int:
+    assert config.step.micro_batch
+    micro_batches = -(-config.step.sequences // config.step.micro_batch)
+    device = hardware.device_type(config.kernels.device)
+    return count_ranks(config, device, micro_batches, insisted="ranks" in request.flags)
 
 
 def _stored_run(request: Request, given: Settings, warn: Notify) -> resume.StoredRun:

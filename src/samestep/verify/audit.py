@@ -12,10 +12,11 @@ from typing import Any
 
 from samestep.config.flags import Settings
 from samestep.config.recipe import differences
+from samestep.data import hub
 from samestep.errors import UsageError, flag
 from samestep.mesh.launch import launch
 from samestep.ops import portable
-from samestep.run import replay
+from samestep.run import corrections, replay
 from samestep.run.resume import StoredRun
 from samestep.run.spec import Notify, RunSpec
 from samestep.verify.claims import Claims, read_claims
@@ -63,6 +64,14 @@ def audit(
     ignored = {"steps", "earlier", *(() if spec.pretrained else ("init",))}
     changes = differences({name: recorded[name] for name in recorded.keys() - ignored}, spec.recipe)
 
+    old = corrections.may_be_corrected(claims.facts.get("format", 2), spec.config.data.chat, spec.hf_files)
+    if old and recorded.get("corpus") != spec.corpus.fingerprint:
+        return Audit(str(run), reason=f"{corrections.CORRECTED}, so no step can be replayed")
+    if chosen[0].start < (step := spec.config.record.corrected_at):
+        return Audit(
+            str(run), reason=f"up to step {step} an earlier samestep read other ids; name a later --step"
+        )
+
     work = (spec, claims, chosen, done)
     stretches = replay_stretches(*work) if spec.ranks == 1 else launch(replay_stretches, spec.ranks, *work)[0]
     return _conclude(str(run), stretches, sorted(changes))
@@ -77,7 +86,11 @@ def _obstacle(settings: Settings, flags: Settings, claims: Claims) -> str | None
     if version != portable.VERSION:
         return f"the run has version {version} of --ops portable, and this samestep has {portable.VERSION}"
     for name in ("corpus", "val"):
-        if gone := [path for path in (settings | flags).get(name, ()) if not os.path.exists(path)]:
+        if gone := [
+            path
+            for path in (settings | flags).get(name, ())
+            if not (os.path.exists(path) or hub.is_dataset(path))
+        ]:
             if name in flags:
                 raise UsageError(f"{flag(name)} {gone[0]} does not exist")
             return f"{gone[0]} is not here; say where it is with {flag(name)}"

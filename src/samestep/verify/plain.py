@@ -40,8 +40,8 @@ class _Logits(nn.Module):
         super().__init__()
         self.kind, self.model = kind, model
 
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.kind.logits(self.model, ids)
+    def forward(self, ids: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | float]:
+        return self.kind.logits_and_penalty(self.model, ids, targets)
 
 
 class _PlainObjective(nn.Module):
@@ -61,10 +61,14 @@ class _PlainObjective(nn.Module):
     def forward(self, batch: MicroBatch, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         if self.rule is None:
             weights = {name: weight.to(dtype) for name, weight in self.logits.named_parameters()}
-            logits = torch.func.functional_call(self.logits, weights, batch.inputs.contiguous())
-            loss = F.cross_entropy(
-                logits.flatten(0, 1).float(), batch.targets.flatten(), reduction="none"
-            ).sum()
+            inputs = batch.inputs.contiguous(), batch.targets
+            logits, penalty = torch.func.functional_call(self.logits, weights, inputs)
+            loss = (
+                penalty
+                + F.cross_entropy(
+                    logits.flatten(0, 1).float(), batch.targets.flatten(), reduction="none"
+                ).sum()
+            )
             return loss.detach(), loss
         self.rule.model.zero_grad()
         loss = torch.as_tensor(self.rule.gradients(batch)["loss"])

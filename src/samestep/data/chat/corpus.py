@@ -1,7 +1,6 @@
-"""A corpus of conversations. Each is a row of its own, so none attends to another, and only replies are targets."""
+"""A corpus of conversations, as rows. No row attends to another, and only replies are targets."""
 
 import bisect
-import contextlib
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,32 +9,33 @@ from typing import Any
 
 import numpy as np
 
-from samestep.data import cache, train_tokenizer
-from samestep.data.chat_records import conversation_of, is_conversation
-from samestep.data.chat_template import ChatTemplate
+from samestep.data import train_tokenizer
+from samestep.data.chat.fields import folded, is_conversation
+from samestep.data.chat.files import Summary, conversations_in, tokenized
+from samestep.data.chat.template import ChatTemplate
 from samestep.data.config import DataConfig
 from samestep.data.corpus import MOST_HELD_OUT, Corpus, short_names, tokenizer_for
 from samestep.data.folders import listing
 from samestep.data.formats import Source
-from samestep.data.records import Records
 from samestep.data.sources import Selection
 from samestep.data.streams import Notify, Stream, Text
 from samestep.data.tokenizer import Tokenizer
 from samestep.data.tokens import Tokens, blocks
 from samestep.errors import UsageError
 
-RULES = 1  # raise this whenever the same records and template would give other ids or targets
 # Rows are padded to a multiple of this, since a CPU keeps a kernel for each shape that it has multiplied.
 PADDED_TO = 8
 
 
-def holds_conversations(selection: Selection, text_field: str) -> bool:
-    """By the first record. One that has the text field too is text."""
+def holds_conversations(selection: Selection, text_field: str | None) -> bool:
+    """By the first record. One that has `text_field` too is text."""
     source = next(itertools.chain(*selection.training), None)
     if source is None or source.kind in ("text", "tokens"):
         return False
     _, record = next(source.records(), ("", ""))
-    return is_conversation(record) and text_field.split(".")[0] not in record
+    if not is_conversation(record):
+        return False
+    return text_field is None or folded(text_field.split(".")[0]) not in map(folded, record)
 
 
 def learn_tokenizer(selection: Selection, config: DataConfig, notify: Notify) -> Tokenizer:
@@ -44,48 +44,44 @@ def learn_tokenizer(selection: Selection, config: DataConfig, notify: Notify) ->
         raise UsageError(
             "--tokenizer char would lack the template's characters; use byte or bpe:N for conversations"
         )
-    messages = _Messages(list(itertools.chain(*selection.training)))
+    messages = _Messages(list(itertools.chain(*selection.training)), config.fields)
     return tokenizer_for(config, messages, [], train_tokenizer.bpe_size(config.tokenizer), notify)
 
 
 class _Messages(Text):
+    def __init__(self, sources: list[Source], fields: Sequence[str]) -> None:
+        super().__init__(sources)
+        self.fields = fields
+        self.key = ["messages", self.key, fields]
+
     def documents(self) -> Iterator[Iterable[str]]:
-        for where, record in itertools.chain.from_iterable(map(_records, self.sources)):
-            with _at(where):
-                messages = conversation_of(record).messages
-            yield from ([message["content"]] for message in messages)
-
-
-def _records(source: Source) -> Records:
-    if source.kind in ("text", "tokens"):
-        raise UsageError(
-            f"{source.path} holds no records, and a run trains on conversations or on text, not both"
-        )
-    return source.records()
-
-
-@contextlib.contextmanager
-def _at(where: str) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{where}: {error}") from None
+        for source in self.sources:
+            for _, conversation in conversations_in(source, self.fields):
+                for message in conversation.messages:
+                    yield from ([text] for text in (message.reasoning, message.content) if text)
 
 
 @dataclass(frozen=True, eq=False)
 class ChatStream(Stream):
     """Its tokens are 2 × id + 1 for a target, and 2 × id for the rest."""
 
-    edges: np.ndarray  # conversation i is tokens[edges[i] : edges[i + 1]]
+    edges: np.ndarray  # row i is tokens[edges[i] : edges[i + 1]]
+    records: np.ndarray  # for each row, the number of its record in its file
+    firsts: np.ndarray  # each conversation's first row, and then the number of rows
+    summaries: list[Summary]  # for each file
+
+    @property
+    def conversation_edges(self) -> np.ndarray:
+        return self.edges[self.firsts]
 
 
 class Conversations:
-    """Conversations start..stop-1 of a stream, cut to `seq` inputs, without those that the cut leaves no target."""
+    """The rows of conversations start..stop-1 of a stream, cut to `seq` inputs, but those then left with no target."""
 
-    def __init__(
-        self, name: str, stream: ChatStream, start: int, stop: int, seq: int, padded_to: int
-    ) -> None:
-        self.name, self.stream, self.seq, self.padded_to = name, stream, seq, padded_to
+    def __init__(self, name: str, stream: ChatStream, start: int, stop: int, seq: int, padded: bool) -> None:
+        self.name, self.stream, self.seq, self.count = name, stream, seq, stop - start
+        self.padded_to = seq if padded else PADDED_TO
+        start, stop = int(stream.firsts[start]), int(stream.firsts[stop])
         self.key = f"{stream.sha256} {start} {stop} {seq}"
         numbers = np.arange(start, stop)
         long = numbers[np.diff(stream.edges[start : stop + 1]) > seq + 1]
@@ -117,16 +113,17 @@ class Conversations:
     def origin(self, index: int) -> str:
         stream, number = self.stream, self.numbers[index]
         file = bisect.bisect_right(stream.starts, stream.edges[number]) - 1
-        first = np.searchsorted(stream.edges, stream.starts[file])
-        return f"{stream.files[file]}, conversation {number - first + 1:,}"
+        return f"{stream.files[file]}, conversation {stream.records[number]:,}"
 
     def describe(self) -> str:
-        total = len(self) + self.dropped
-        text = f"{total:,} conversation{'s' * (total != 1)} of {listing(self.stream.files, 3)}; "
-        text += f"{self.cut:,} cut at --seq {self.seq}"
-        return text + f", of which {self.dropped:,} left out for having no target before that" * bool(
-            self.dropped
-        )
+        noun = "conversation" if self.count == 1 else "conversations"
+        text = f"{self.count:,} {noun} of {listing(self.stream.files, 3)}"
+        if (rows := len(self) + self.dropped) > self.count:
+            text += f", as {rows:,} rows"
+        text += f"; {self.cut:,} cut at --seq {self.seq}"
+        if self.dropped:
+            text += f", of which {self.dropped:,} left out for having no target before that"
+        return text
 
     def sample(self, tokenizer: Tokenizer) -> str:
         """The first conversation as the model sees it, with its targets in ⟦ and ⟧."""
@@ -141,7 +138,26 @@ class Conversations:
 
 @dataclass(frozen=True, eq=False)
 class ChatCorpus(Corpus):
-    padded_to: int = PADDED_TO
+    padded: bool = False  # every row to --seq
+
+    @property
+    def _streams(self) -> list[Any]:
+        return [*self.training.values(), *self.validation.values()]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The number of inputs in each row."""
+        return np.concatenate([np.diff(stream.edges) - 1 for stream in self._streams])
+
+    @property
+    def summary(self) -> Summary:
+        """Of all files."""
+        each = [summary for stream in self._streams for summary in stream.summaries]
+        return Summary(
+            sum(summary.unwanted for summary in each),
+            sorted({name for summary in each for name in summary.unused}),
+            sorted({token for summary in each for token in summary.added_tokens}),
+        )
 
     def default_val_tokens(self, seq: int) -> int:
         if self.validation:
@@ -153,12 +169,12 @@ class ChatCorpus(Corpus):
         most = self.default_val_tokens(seq) if val_tokens is None else val_tokens
 
         def part(name: str, stream: Any, start: int, stop: int) -> Conversations:
-            return Conversations(name, stream, start, stop, seq, self.padded_to)
+            return Conversations(name, stream, start, stop, seq, self.padded)
 
         def ending(name: str, stream: Any, tokens: int) -> tuple[Conversations, Conversations]:
-            count = len(stream.edges) - 1
-            edge = max(0, int(np.searchsorted(stream.edges, stream.edges[-1] - tokens, "right")) - 1)
-            return part(name, stream, 0, edge), part(name, stream, edge, count)
+            edges = stream.conversation_edges
+            edge = max(0, int(np.searchsorted(edges, edges[-1] - tokens, "right")) - 1)
+            return part(name, stream, 0, edge), part(name, stream, edge, len(edges) - 1)
 
         training, validation = [], [ending(name, stream, most)[1] for name, stream in self.validation.items()]
         for name, stream in self.training.items():
@@ -166,7 +182,7 @@ class ChatCorpus(Corpus):
             trained, rest = ending(name, stream, held_out)
             if not len(trained):
                 raise UsageError(
-                    f"{listing(stream.files)} leaves no conversation to train on: {len(rest) + rest.dropped:,} are "
+                    f"{listing(stream.files)} leaves no conversation to train on: {rest.count:,} are "
                     f"held out, and {trained.dropped:,} have no reply within --seq {seq}. "
                     "Raise --seq, or lower --val-tokens"
                 )
@@ -177,8 +193,9 @@ class ChatCorpus(Corpus):
 
 def _tenth(stream: Any) -> int:
     """The tokens of the last tenth of the conversations, rounded down, so that a handful is all trained on."""
-    count = len(stream.edges) - 1
-    return min(int(stream.edges[-1] - stream.edges[count - count // 10]), MOST_HELD_OUT)
+    edges = stream.conversation_edges
+    count = len(edges) - 1
+    return min(int(edges[-1] - edges[count - count // 10]), MOST_HELD_OUT)
 
 
 def prepare_conversations(
@@ -188,7 +205,7 @@ def prepare_conversations(
 
     def streams(arguments: Sequence[str], groups: Sequence[list[Source]]) -> dict[str, Stream]:
         pairs = zip(short_names(arguments), groups, strict=True)
-        return {name: _stream(sources, tokenizer, template, notify) for name, sources in pairs}
+        return {name: _stream(sources, config, tokenizer, template, notify) for name, sources in pairs}
 
     if not selection.training:
         raise UsageError("--chat needs a corpus; name a file of conversations")
@@ -201,50 +218,25 @@ def prepare_conversations(
 
 
 def _stream(
-    sources: list[Source], tokenizer: Tokenizer, template: ChatTemplate, notify: Notify
+    sources: list[Source], config: DataConfig, tokenizer: Tokenizer, template: ChatTemplate, notify: Notify
 ) -> ChatStream:
-    entries = [_entry(source, tokenizer, template, notify) for source in sources]
-    starts = [0, *itertools.accumulate(len(entry.ids) for entry in entries)]
+    files = [tokenized(source, config.fields, tokenizer, template, notify) for source in sources]
+    names, summaries = [str(source.path) for source in sources], [file.summary for file in files]
+    starts = [0, *itertools.accumulate(len(file.ids) for file in files)]
     if not starts[-1]:
+        if any(summary.unwanted for summary in summaries):
+            raise UsageError(
+                f"every record of {listing(names)} is marked as not to be learnt; add some that are"
+            )
         raise Text(sources).empty()
     edges = np.concatenate(
-        [
-            *(
-                np.array(entry.starts, np.int64) + start
-                for entry, start in zip(entries, starts, strict=False)
-            ),
-            starts[-1:],
-        ]
+        [*(file.starts + start for file, start in zip(files, starts, strict=False)), starts[-1:]]
     )
-    tokens, digest = Tokens([entry.ids for entry in entries]), hashlib.sha256(edges.astype("<i8").data)
+    begins = np.concatenate([*(np.diff(file.records, prepend=0) > 0 for file in files), [True]])
+    records = np.concatenate([file.records for file in files])
+    tokens, digest = Tokens([file.ids for file in files]), hashlib.sha256(edges.astype("<i8").data)
     for block in blocks(tokens):
         digest.update(block.data)
     return ChatStream(
-        tokens, digest.hexdigest(), [str(source.path) for source in sources], starts[:-1], edges
-    )
-
-
-def _entry(source: Source, tokenizer: Tokenizer, template: ChatTemplate, notify: Notify) -> cache.Entry:
-    text = Text([source])
-    path = cache.path_for("conversations", RULES, text.key, tokenizer.fingerprint, template.key)
-    starts: list[int] = []
-
-    def marked() -> Iterator[np.ndarray]:
-        count = 0
-        for where, record in _records(source):
-            with _at(where):
-                ids, targets = template.encode(conversation_of(record))
-                if not targets.any():
-                    raise UsageError("the assistant's messages have no tokens, so there is nothing to learn")
-                if ids.max() >= tokenizer.vocab_size:
-                    raise UsageError(
-                        f"the token {template.tokenizer.decode(ids.max())} is not in tokenizer.json"
-                    )
-            starts.append(count)
-            count += len(ids)
-            yield 2 * ids + targets
-        text.check_unchanged()
-
-    return cache.fetch(
-        path, lambda: cache.write(path, marked(), 2 * tokenizer.vocab_size, "", starts), notify
+        tokens, digest.hexdigest(), names, starts[:-1], edges, records, np.flatnonzero(begins), summaries
     )
