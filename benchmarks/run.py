@@ -35,9 +35,12 @@ Figures = dict[str, list[dict[str, float]]]  # for each contender, each round's
 
 
 def race(
-    options: argparse.Namespace, steps: int, rounds: int, contenders: dict[str, tuple[str, dict[str, Any]]]
+    options: argparse.Namespace, steps: int, rounds: int, contenders: dict[str, tuple[Any, ...]]
 ) -> Figures:
-    """All stay alive and warm, so that a drift in the machine's speed meets them alike."""
+    """All stay alive and warm, so that a drift in the machine's speed meets them alike.
+
+    A contender is a kind and its settings, and perhaps another checkout whose code is to run.
+    """
 
     def turn(process: subprocess.Popen, count: int) -> dict[str, float]:
         print(count, file=process.stdin, flush=True)
@@ -46,14 +49,18 @@ def race(
     figures: Figures = {name: [] for name in contenders}
     with contextlib.ExitStack() as stack:
         running = {}
-        for name, (kind, settings) in contenders.items():
+        for name, (kind, settings, *checkout) in contenders.items():
+            root = checkout[0] if checkout else HERE.parent
+            variables = os.environ | {"PYTHONPATH": str(root / "src")}
             argv = [
                 sys.executable,
-                HERE / "contenders.py",
+                root / "benchmarks" / "contenders.py",
                 kind,
                 json.dumps(settings | {"corpus": [options.corpus]}),
             ]
-            running[name] = stack.enter_context(subprocess.Popen(argv, stdin=PIPE, stdout=PIPE, text=True))
+            running[name] = stack.enter_context(
+                subprocess.Popen(argv, stdin=PIPE, stdout=PIPE, text=True, env=variables)
+            )
             turn(running[name], 2 * steps)
         for _ in range(options.rounds or rounds):
             for name, process in running.items():

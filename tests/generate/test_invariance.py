@@ -87,6 +87,9 @@ def configs(draw):
 @settings(max_examples=40)
 @given(configs(), st.sampled_from([1, 2, 5, 7, 32]), st.integers(5, 300), st.booleans(), st.booleans())
 @example(replace(ODD, dim=801, layers=1), 7, 20, False, True)
+@example(
+    TransformerConfig(99, 576, 9, 3, 64, 1, 1536, 300, qk_norm=False), 2, 270, False, False
+)  # SmolLM2's block
 def test_any_shape_in_either_precision_with_or_without_an_adapter(config, rows, length, bf16, lora):
     model = build(config, CpuOps().invariant(), torch.bfloat16 if bf16 else torch.float32, lora)[1]
     assert differing(model, rows, length, 4, seed=length) == 0

@@ -47,7 +47,8 @@ def main(argv: Sequence[str]) -> int:
     template, _ = hf_files.chat_template(
         saved.hf_files, options.chat_template, tokenizer_of(saved), saved.spec.seq
     )
-    writer = TextGenerator(saved, options.device)
+    writer = TextGenerator(saved, options.device, console.warn)
+    writer.claim_process()
     writer.stops.add(template.end_of_turn_id)
     system = [{"role": "system", "content": options.system}] if options.system else []
     room = writer.spec.seq - min(options.sampling.tokens, writer.spec.seq // 2)

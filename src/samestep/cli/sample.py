@@ -26,7 +26,11 @@ def main(argv: Sequence[str]) -> int:
     options = parse(Options, argv, "sample")
     from samestep.generate.text import TextGenerator
 
-    writer, text = TextGenerator(options.open(), options.device), unify_line_ends(options.prompt)
+    writer, text = (
+        TextGenerator(options.open(), options.device, console.warn),
+        unify_line_ends(options.prompt),
+    )
+    writer.claim_process()
     prompt = writer.prompt_ids(text)
     if len(prompt) > writer.spec.seq:
         console.warn(

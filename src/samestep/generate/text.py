@@ -1,5 +1,6 @@
 """A saved model made ready to write: it knows its start and stop tokens and its context."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
@@ -11,22 +12,33 @@ from samestep.mesh import hardware
 from samestep.models import hf_files
 from samestep.models.locate import tokenizer_of
 from samestep.models.saved import SavedModel
-from samestep.ops.choose import choose_ops, usable_ops
+from samestep.ops.choose import choose_ops, missing_kernels
 
 PARAMETERS_A_THREAD = 5_000_000  # with fewer, waking a thread costs more than it saves
 
 
 class TextGenerator:
-    def __init__(self, saved: SavedModel, device_type: str) -> None:
+    def __init__(
+        self, saved: SavedModel, device_type: str, warn: Callable[[str], None] = warnings.warn
+    ) -> None:
         if not saved.spec.tuned:  # ours keeps an adapter apart, as in training, since merging rounds
             saved = saved.merged()
         self.tokenizer, self.files, self.spec = tokenizer_of(saved), saved.hf_files, saved.at_full_context()
         self.stops = {*hf_files.special_ids(self.files, "eos_token_id"), self.tokenizer.eos_id}
-        device = torch.device("cuda:0" if hardware.device_type(device_type) == "cuda" else "cpu")
-        name = usable_ops(saved.recipe.get("ops") or "tuned", device.type, saved.spec.tuned)
-        self.model = saved.build(choose_ops(name, device.type, flash=True).invariant()).to(device)
+        self.device = torch.device("cuda:0" if hardware.device_type(device_type) == "cuda" else "cpu")
+        name = (saved.recipe.get("ops") or "tuned") if saved.spec.tuned else "reference"
+        if name == "tuned" and (needed := missing_kernels(self.device.type, own_network=True)):
+            warn(
+                f"running on torch's own kernels, which are slower and round by the batch: ours need {needed}"
+            )
+            name = "reference"
+        self.model = saved.build(choose_ops(name, self.device.type, flash=True).invariant()).to(self.device)
+
+    def claim_process(self) -> None:
+        """Set the threads and the allocator, for a command that has the process to itself."""
         useful = sum(parameter.numel() for parameter in self.model.parameters()) // PARAMETERS_A_THREAD
-        hardware.pin(device, max(1, min(hardware.cores(), useful)))
+        hardware.pin(self.device, max(1, min(hardware.cores(), useful)))
+        hardware.keep_freed_memory()
 
     def prompt_ids(self, text: str) -> list[int]:
         """With the model's start token. An empty text becomes the start of a document, or of a line."""

@@ -19,12 +19,20 @@ import filelock
 import torch
 
 from samestep.errors import UsageError
-from samestep.files import cache_folder, replacing
+from samestep.files import cache_folder, replacing, sha256_of, write_text
 
 SOURCES = Path(__file__).parent / "csrc"
 COMPILERS = ("g++", "clang++")
 # With no contraction, the source alone says which multiplies and adds are fused, so no compiler changes a bit.
-FLAGS = ("-std=c++17", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions", "-Wno-psabi")
+FLAGS = (
+    "-std=c++17",
+    "-O2",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-exceptions",
+    "-fvisibility=hidden",
+    "-Wno-psabi",
+)
 INSTRUCTIONS = {
     "AVX2": ("-mavx2", "-mfma"),
     "AVX512": ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"),
@@ -59,7 +67,7 @@ def kernels() -> ctypes.CDLL:
 
 def load(flags: Sequence[str]) -> ctypes.CDLL:
     """Find or build the library: beside the bytecode if that folder is writable, and otherwise in the cache."""
-    sources = b"".join(path.read_bytes() for path in sorted(SOURCES.iterdir()))
+    sources = b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]*")))
     system = repr((FLAGS, tuple(flags), platform.system(), platform.machine(), platform.libc_ver()))
     name = f"kernels-{hashlib.sha256(sources + system.encode()).hexdigest()[:16]}.so"
     for folder in (SOURCES.with_name("__pycache__"), cache_folder() / "compiled"):
@@ -76,15 +84,22 @@ def load(flags: Sequence[str]) -> ctypes.CDLL:
 
 
 def _open_or_build(path: Path, flags: Sequence[str]) -> ctypes.CDLL:
-    with contextlib.suppress(OSError):
-        return _open(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(path.with_suffix(".lock")):  # of ranks that start together, one builds
-        with contextlib.suppress(OSError):
-            return _open(path)
-        with replacing(path) as draft:
-            _build(draft, flags)
+    if not _is_intact(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(path.with_suffix(".lock")):  # of ranks that start together, one builds
+            if not _is_intact(path):
+                with replacing(path) as draft:
+                    _build(draft, flags)
+                write_text(path.with_suffix(".sha256"), sha256_of(path))
     return _open(path)
+
+
+def _is_intact(path: Path) -> bool:
+    """Loading a library that was cut short would end the process."""
+    try:
+        return path.with_suffix(".sha256").read_bytes() == sha256_of(path).encode()
+    except OSError:
+        return False
 
 
 def _build(path: Path, flags: Sequence[str]) -> None:

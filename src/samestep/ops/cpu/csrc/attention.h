@@ -295,7 +295,7 @@ class KeyHead {
 };
 
 // Returns false, having done nothing, if a row lies outside the cache.
-extern "C" bool attention(const Attention* arguments, void* out) {
+EXPORTED bool attention(const Attention* arguments, void* out) {
   const Attention& a = *arguments;
   const Index heads = a.rows * a.keys, threads = threads_for(a.work(), a.threads);
   for (Index row = 0; a.cached_keys && row < a.rows; row++)
@@ -312,7 +312,7 @@ extern "C" bool attention(const Attention* arguments, void* out) {
   return true;
 }
 
-extern "C" void attention_backward(
+EXPORTED void attention_backward(
     const Attention* arguments, void* grad, void* grad_qkv, void* grad_query_gain, void* grad_key_gain) {
   const Attention& a = *arguments;
   const Index heads = a.rows * a.keys, padded = round_up(a.width, LANES);

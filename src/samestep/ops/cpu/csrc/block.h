@@ -22,7 +22,7 @@ inline void add(const float* x, float* to, Index count) {
 }
 
 // `arguments` lacks only its `qkv`. Returns what `attention` does.
-extern "C" bool block(const Block* weights, const Attention* arguments, float* x, float* out) {
+EXPORTED bool block(const Block* weights, const Attention* arguments, float* x, float* out) {
   const Block& w = *weights;
   Attention a = *arguments;
   const Index tokens = a.rows * a.length, dim = w.output.outputs, ffn = w.gate_and_up[0].outputs;

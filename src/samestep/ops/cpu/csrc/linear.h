@@ -107,7 +107,7 @@ struct Weight {
 };
 
 // Through `count` weights, their outputs side by side. Only they may be bf16. No dim is 0.
-extern "C" void linear(const float* x, const Weight* weights, Index count, float* y, Index rows, Index inputs, Index bf16,
+EXPORTED void linear(const float* x, const Weight* weights, Index count, float* y, Index rows, Index inputs, Index bf16,
                        Index threads) {
   Index outputs = 0, panels = 0;
   for (Index i = 0; i < count; i++) outputs += weights[i].outputs, panels += pieces_of(weights[i].outputs, PANEL);

@@ -57,7 +57,7 @@ OUT_OF_LINE inline void normalise_backward(Index rows, Index width, const float*
 
 inline Index norm_run(Index width) { return most(4, least(NORM_ROWS, 2048 / width)); }
 
-extern "C" void rms_norm(void* x, void* gain, void* out, Index rows, Index width, double eps, Index bf16, Index threads) {
+EXPORTED void rms_norm(void* x, void* gain, void* out, Index rows, Index width, double eps, Index bf16, Index threads) {
   const Input gains(Array(gain, bf16), 1, width);
   for_each_run(rows, width, norm_run(width), threads, [=, gain = gains[0]](Index first, Index count) {
     const Input in(Array(x, bf16) + first * width, count, width, width);
@@ -72,7 +72,7 @@ extern "C" void rms_norm(void* x, void* gain, void* out, Index rows, Index width
   });
 }
 
-extern "C" void rms_norm_backward(void* grad, void* x, void* gain, void* grad_x, void* grad_gain, Index rows,
+EXPORTED void rms_norm_backward(void* grad, void* x, void* gain, void* grad_x, void* grad_gain, Index rows,
                                   Index width, double eps, Index bf16, Index threads) {
   const Index padded = round_up(width, LANES), run = norm_run(width), runs = pieces_of(rows, run);
   const Input gains(Array(gain, bf16), 1, width);
@@ -95,7 +95,7 @@ INLINE Vector sigmoid(Vector x) {
 }
 
 // Each row of `both` is the gate's `width` outputs and then the up projection's.
-extern "C" void swiglu(void* both, void* out, Index rows, Index width, Index bf16, Index threads) {
+EXPORTED void swiglu(void* both, void* out, Index rows, Index width, Index bf16, Index threads) {
   for_each_run(rows, width, pieces_of(2048, width), threads, [=](Index first, Index count) {
     const Input halves(Array(both, bf16) + 2 * first * width, 2 * count, width, width);
     const Output result(Array(out, bf16) + first * width, count, width, width);
@@ -107,7 +107,7 @@ extern "C" void swiglu(void* both, void* out, Index rows, Index width, Index bf1
   });
 }
 
-extern "C" void swiglu_backward(void* grad, void* both, void* grad_both, Index rows, Index width, Index bf16, Index threads) {
+EXPORTED void swiglu_backward(void* grad, void* both, void* grad_both, Index rows, Index width, Index bf16, Index threads) {
   for_each_run(rows, width, pieces_of(2048, width), threads, [=](Index first, Index count) {
     const Input halves(Array(both, bf16) + 2 * first * width, 2 * count, width, width);
     const Input incoming(Array(grad, bf16) + first * width, count, width, width);
@@ -136,7 +136,7 @@ INLINE float largest_in(const float* x, Index count) {
 
 // Fills `facts`, [3, rows]: each row's top logit, the log of its sum of exp((logit - top) × scale), and the log-prob of
 // its target, which is 0 if the target is not one of these `ids`.
-extern "C" void log_probs(void* logits, const Index* targets, float* facts, Index rows, Index ids, double scale,
+EXPORTED void log_probs(void* logits, const Index* targets, float* facts, Index rows, Index ids, double scale,
                           Index bf16, Index threads) {
   for_each_run(rows, ids, 1, threads, [=](Index row, Index) {
     const Array x = Array(logits, bf16) + row * ids;
@@ -162,7 +162,7 @@ extern "C" void log_probs(void* logits, const Index* targets, float* facts, Inde
 }
 
 // The gradient of the sum of weight × log-prob, from the first two rows of `facts`. `out` may be `logits`.
-extern "C" void log_probs_backward(void* logits, const Index* targets, const float* facts, const float* weights,
+EXPORTED void log_probs_backward(void* logits, const Index* targets, const float* facts, const float* weights,
                                    void* out, Index rows, Index ids, double scale, Index bf16, Index threads) {
   for_each_run(rows, ids, 1, threads, [=](Index row, Index) {
     const Array x = Array(logits, bf16) + row * ids, grad = Array(out, bf16) + row * ids;

@@ -6,7 +6,7 @@
 // GOMP_parallel, which every OpenMP runtime has. Without it there is one thread.
 static void (*run_on_team)(void (*)(void*), void*, unsigned threads, unsigned flags);
 
-extern "C" void use_openmp(decltype(run_on_team) entry) { run_on_team = entry; }
+EXPORTED void use_openmp(decltype(run_on_team) entry) { run_on_team = entry; }
 
 // The threads that a kernel of about this many multiply-adds repays.
 inline Index threads_for(Index work, Index threads) { return run_on_team && work >= 1 << 15 ? threads : 1; }

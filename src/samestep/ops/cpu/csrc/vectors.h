@@ -29,6 +29,7 @@
 #define LANES 4
 #endif
 
+#define EXPORTED extern "C" __attribute__((visibility("default")))
 #define INLINE inline __attribute__((always_inline))
 #define OUT_OF_LINE __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
