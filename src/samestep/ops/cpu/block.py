@@ -32,7 +32,7 @@ def in_one_call(
         (dim, ffn),
     )
     x, *tensors = (each.contiguous() for each in (x, *weights.tensors()))
-    fields = []
+    fields: list[int] = []
     for tensor, shape in zip(tensors, shapes, strict=False):
         require_like(x, tensor, shape)
         fields += (tensor.data_ptr(), shape[0])[: len(shape)]  # a matrix has its outputs too
