@@ -25,6 +25,12 @@ class RunError(SamestepError, RuntimeError):
     """Work that had started could not go on."""
 
 
+class HostsChanged(RunError):
+    """Another host has stopped the job, which has saved. torchrun carries on only if its ranks fail."""
+
+    exit_status = 75  # EX_TEMPFAIL
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import multiprocessing
 import os
 import pickle
@@ -30,11 +31,17 @@ class RankFailed(RunError):
 
 
 def launch(
-    function: Callable[..., T], ranks: int, *args: Any, seen: list[int] | None = None, fork: bool = True
+    function: Callable[..., T],
+    ranks: int,
+    *args: Any,
+    seen: list[int] | None = None,
+    fork: bool = True,
+    grace: float = 0,
 ) -> list[T]:
     """Run `function(*args)` in `ranks` processes, where `connect` joins them; return their results.
 
-    Stop signals are passed on to the ranks, and noted in `seen`. If one rank fails, all are ended.
+    Stop signals are passed on to the ranks, and noted in `seen`. If one rank fails, all are ended,
+    once they have had `grace` seconds to end by themselves.
     """
     # A fork saves each rank the seconds that importing torch takes, but CUDA does not survive one.
     fork = fork and sys.platform == "linux" and not torch.cuda.device_count()
@@ -67,7 +74,7 @@ def launch(
                     pipes.append(reader)
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            results = _collect(processes, pipes)
+            results = _collect(processes, pipes, grace)
             for process in processes:
                 process.join(5)
             return results
@@ -78,31 +85,40 @@ def launch(
                 process.join()
 
 
-def _collect(processes: list[Any], pipes: list[Connection]) -> list[Any]:
+def _collect(processes: list[Any], pipes: list[Connection], grace: float) -> list[Any]:
     results: dict[int, Any] = {}
-    while pending := [rank for rank in range(len(pipes)) if rank not in results]:
+    errors: dict[int, BaseException] = {}
+    hung: set[int] = set()
+    deadline = math.inf
+    while time.monotonic() < deadline:
+        pending = [rank for rank in range(len(pipes)) if rank not in {*results, *errors, *hung}]
+        if not pending:
+            break
         # With a timeout, since a dead rank's own children may hold its pipe open.
         wait([pipes[rank] for rank in pending], 0.5)
-        for rank in results:  # reaped, since a zombie looks alive to a rank that still waits for it
+        for rank in (
+            *results,
+            *errors,
+        ):  # reaped, since a zombie looks alive to a rank that still waits for it
             processes[rank].join(0)
-        errors: list[BaseException] = []
         for rank in pending:
             alive = processes[rank].is_alive()
             try:
                 if pipes[rank].poll():
                     succeeded, value = pickle.loads(pipes[rank].recv_bytes())
-                    if succeeded:
-                        results[rank] = value
-                    else:
-                        errors.append(value)
+                    (results if succeeded else errors)[rank] = value
+                    if isinstance(value, RankLost):
+                        hung.update(value.hung)
                 elif not alive:
                     raise EOFError
             except (EOFError, OSError):
                 processes[rank].join(5)
-                errors.append(RankFailed(f"rank {rank} {_fate(processes[rank].exitcode)}"))
+                errors[rank] = RankFailed(f"rank {rank} {_fate(processes[rank].exitcode)}")
         if errors:
-            cause = min(errors, key=lambda error: isinstance(error, RankLost))
-            raise RankFailed(str(cause)) if isinstance(cause, RankLost) else cause
+            deadline = min(deadline, time.monotonic() + grace)
+    if errors:
+        cause = min(errors.values(), key=lambda error: isinstance(error, RankLost))
+        raise RankFailed(str(cause)) if isinstance(cause, RankLost) else cause
     return [results[rank] for rank in range(len(pipes))]
 
 

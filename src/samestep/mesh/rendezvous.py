@@ -27,6 +27,7 @@ class Job:
     local_size: int
     restarts: int
     launcher: str = ""  # names the torchrun agent, which outlives the restarts of its ranks
+    may_restart: bool = False  # whether that agent starts its ranks again if they fail
 
 
 def current_job() -> Job | None:
@@ -40,6 +41,7 @@ def current_job() -> Job | None:
         local_size=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
         restarts=int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)),
         launcher=_launcher(),
+        may_restart=int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0,
     )
 
 

@@ -20,9 +20,9 @@ LONGEST_NAP_SECONDS = 2 * POLL_SECONDS
 class RankLost(RunError):
     """This rank is healthy, but another has died or gone silent."""
 
-    def __init__(self, message: str, silent: Sequence[int] = ()) -> None:
+    def __init__(self, message: str, hung: Sequence[int] = ()) -> None:
         super().__init__(message)
-        self.silent = list(silent)  # those that are known to be lost
+        self.hung = list(hung)  # the ranks that let the timeout pass
 
 
 def name_ranks(ranks: list[int]) -> str:
@@ -91,7 +91,9 @@ class Watch:
                 raise RankLost(f"rank {self.rank} lost contact with the other ranks: {error}") from error
             how = f"was silent for {self.timeout:g} s (--timeout)" if late else "died or stopped answering"
             cause = " ".join(str(error).split())[:200]
-            raise RankLost(f"{name_ranks(silent)} {how}; rank {self.rank} saw: {cause}", silent) from error
+            raise RankLost(
+                f"{name_ranks(silent)} {how}; rank {self.rank} saw: {cause}", silent if late else ()
+            ) from error
         finally:
             self._waiting = False
 

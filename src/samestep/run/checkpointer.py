@@ -50,6 +50,9 @@ class Checkpointer:
         self.saved_step = 0  # of the last checkpoint that was begun or loaded
         self.owed = False  # whether checkpoints may have been lost with the folder
         self._copying = False
+        self.settled_row: Mapping[str, Any] | None = (
+            None  # the last one logged, while the state is still its step's
+        )
         self._folder: LiveFolder | None = None  # on rank 0
         self._hf_files = hf_files.pack(spec.hf_files)
         self._texts = {  # the config first: it is what marks the folder as a run's
@@ -63,7 +66,7 @@ class Checkpointer:
             keep_every=spec.config.output.keep_every,
             before_publishing=self._sync_log,
         )
-        trainer.before_update = self._wait_for_copy
+        trainer.before_update = self._before_update
 
     def start(self) -> None:
         """Load the newest intact checkpoint, or else that of --from or the first weights; then record the config."""
@@ -118,6 +121,7 @@ class Checkpointer:
             )
 
     def log(self, row: Mapping[str, Any]) -> None:
+        self.settled_row = row
         if self._folder:
             self._folder.log.write(row)
 
@@ -125,7 +129,8 @@ class Checkpointer:
         assert self._folder
         self._folder.log.sync()
 
-    def _wait_for_copy(self) -> None:
+    def _before_update(self) -> None:
+        self.settled_row = None
         if self._copying:
             self._copying = False
             self.saver.wait_for_copy()
@@ -138,22 +143,24 @@ class Checkpointer:
         trainer = self.trainer
         self.saver.finish()
         if trainer.steps_done != self.saved_step or self.owed:
-            names = [tensor.name for tensor in trainer.partition.tensors]
-            facts = {
-                "samestep": __version__,
-                "recipe": self.spec.recipe,
-                "platform": self.platform,
-                "model": self.spec.model.describe(),
-                "updates": dict(zip(names, trainer.update.counts, strict=True)),
-                "rule": trainer.rule.state_dict(),
-                "progress": asdict(self.progress),
-            }
             state = trainer.state(trainer.partition.counted(self.world.index))
             tensors, check = trainer.partition.tensors, ReplicaCheck(trainer.weights)
-            self.saver.begin(
-                trainer.steps_done, state, tensors, facts, self._texts | self._hf_files, background, check
-            )
+            self.saver.begin(trainer.steps_done, state, tensors, *self.contents(), background, check)
             self.saved_step, self.owed, self._copying = trainer.steps_done, False, background
+
+    def contents(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """What a checkpoint of this step holds beside its tensors: the manifest's facts, and the files of text."""
+        names = [tensor.name for tensor in self.trainer.partition.tensors]
+        facts = {
+            "samestep": __version__,
+            "recipe": self.spec.recipe,
+            "platform": self.platform,
+            "model": self.spec.model.describe(),
+            "updates": dict(zip(names, self.trainer.update.counts, strict=True)),
+            "rule": self.trainer.rule.state_dict(),
+            "progress": asdict(self.progress),
+        }
+        return facts, self._texts | self._hf_files
 
     def advance(self) -> None:
         """Move a background save on, once it is `saver.ready` on every rank."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from samestep.errors import flag
+from samestep.errors import HostsChanged, flag
 from samestep.files import cache_folder
 from samestep.mesh import hardware
 from samestep.mesh.launch import RankFailed, launch
@@ -16,7 +16,7 @@ from samestep.mesh.mesh import Mesh, connect
 from samestep.mesh.rendezvous import current_job
 from samestep.mesh.signals import on_stop_signal
 from samestep.ops.choose import missing_compiler
-from samestep.run import run_folder
+from samestep.run import rescue, run_folder
 from samestep.run.listener import Listener
 from samestep.run.live_folder import Anchor
 from samestep.run.loop import train
@@ -58,6 +58,12 @@ def run(spec: RunSpec, listener: Listener) -> dict[str, Any] | None:
     with on_stop_signal(signals.append), contextlib.ExitStack() as stack:
         if job := current_job():
             summary = _run_rank(spec, listener, signals, job.launcher)
+            # An agent ends its own ranks when it leaves, or sees a host join. The others' must not seem finished.
+            stopped = summary["stopped_by"] in ("SIGTERM", "SIGINT") and summary["step"] < summary["steps"]
+            if stopped and not signals and job.may_restart and job.local_size < job.size:
+                raise HostsChanged(
+                    f"another host stopped the job, which is saved at step {summary['step']}; torchrun goes on"
+                )
             return summary if job.rank == 0 else None
         _claim(spec, stack)
         restarts = spec.config.layout.max_restarts
@@ -65,15 +71,16 @@ def run(spec: RunSpec, listener: Listener) -> dict[str, Any] | None:
             return _run_rank(spec, listener, signals)
         assert spec.out
         anchor = stack.enter_context(contextlib.closing(Anchor(spec.out)))
+        grace = spec.config.layout.timeout if rescue.is_possible(spec) else 0
         for attempt in range(1, restarts + 1):
             try:
-                return launch(_run_rank, spec.ranks, spec, listener, signals, seen=signals)[0]
+                return launch(_run_rank, spec.ranks, spec, listener, signals, seen=signals, grace=grace)[0]
             except RankFailed as error:
                 if signals:
                     raise
                 listener.warn(f"{error}; restart {attempt} of {restarts}, from the last checkpoint")
                 spec = replace(spec.moved_to(anchor.find() or anchor.path), resume=True)
-        return launch(_run_rank, spec.ranks, spec, listener, signals, seen=signals)[0]
+        return launch(_run_rank, spec.ranks, spec, listener, signals, seen=signals, grace=grace)[0]
 
 
 def _claim(spec: RunSpec, stack: contextlib.ExitStack, launchers: Sequence[str] = ()) -> None:

@@ -11,8 +11,9 @@ import torch
 from samestep.checkpoint.model_file import weights_sha256
 from samestep.engine.running_hash import chain
 from samestep.errors import RunError
+from samestep.mesh.watch import RankLost
 from samestep.report.metrics import read_summary
-from samestep.run import assemble
+from samestep.run import assemble, rescue
 from samestep.run.checkpointer import Checkpointer
 from samestep.run.listener import Listener
 from samestep.run.speed import Speedometer
@@ -25,7 +26,12 @@ MOST_SKIPPED_IN_A_ROW = 5
 def train(trainer: Trainer, listener: Listener, signals: list[int]) -> dict[str, Any]:
     """Train to the end, to --stop-after, or until a stop signal appears in `signals`. Returns the summary."""
     with contextlib.closing(Checkpointer(trainer, listener.warn)) as checkpointer:
-        return _train(trainer, checkpointer, listener, signals)
+        try:
+            return _train(trainer, checkpointer, listener, signals)
+        except RankLost as error:
+            if step := rescue.save(checkpointer):
+                raise RankLost(f"{error}. The others have saved step {step}", error.hung) from error
+            raise
 
 
 def _train(

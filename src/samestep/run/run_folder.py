@@ -23,6 +23,7 @@ CONFIG = "config.toml"
 TOKENIZER = "tokenizer.json"
 BEST = "best"
 LOCK = ".lock"
+RESCUE_LOCK = ".rescue-lock"  # held by the survivors of a lost rank while they save
 SAVED = ".saved"  # empty; there once the run has had a checkpoint
 LAUNCHERS = ".launchers"  # the torchrun agents that began the run, one a line
 OURS = (CHECKPOINTS, KEPT_BASE, METRICS, SUMMARY, CONFIG, TOKENIZER, BEST)
@@ -122,7 +123,7 @@ def _run_above(path: Path) -> Path | None:
 def _owner(path: Path, also: Path | None = None) -> Path | None:
     """The checkpoint, or the file or folder of a run, that `path` is or lies in. `also` is a run to be."""
     for each in (_real(path), *_real(path).parents):
-        named = each.name in (*OURS, LOCK, SAVED, LAUNCHERS)
+        named = each.name in (*OURS, LOCK, RESCUE_LOCK, SAVED, LAUNCHERS)
         if is_checkpoint(each) or (named and (each.parent == also or holds_run(each.parent))):
             return each
     return None
