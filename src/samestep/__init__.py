@@ -6,7 +6,7 @@ from samestep.errors import RunError, SamestepError, UsageError
 from samestep.version import __version__
 
 if TYPE_CHECKING:
-    from samestep.run.api import load, train
+    from samestep.run.api import load, sample, train
     from samestep.stepper.ranks import launch
     from samestep.stepper.stepper import Stepper
     from samestep.stepper.tensors import weights_sha256
@@ -19,6 +19,7 @@ __all__ = [
     "__version__",
     "launch",
     "load",
+    "sample",
     "train",
     "weights_sha256",
 ]
@@ -29,6 +30,7 @@ _LATE = {
     "weights_sha256": "stepper.tensors",
     "train": "run.api",
     "load": "run.api",
+    "sample": "run.api",
 }
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -40,7 +40,7 @@ class Completion:
 class _Row:
     index: int
     context: list[int]  # what the model sees of it
-    drawn: int = 0
+    drawn: list[int] = field(default_factory=list)
     cached: bool = False  # whether its slot holds all of `context` but the newest token
 
 
@@ -53,13 +53,15 @@ def generate(
     vocab_size: int,
     stops: Container[int | None] = (),
     *,
+    ends: Callable[[int, Sequence[int]], bool] = lambda row, ids: False,
     first_row: int = 0,
     slots: int | None = None,
 ) -> Iterator[Token]:
     """Draw ids below `vocab_size` after each prompt, none of which is empty, up to and including any of `stops`.
 
-    A row's random numbers depend only on the seed and on its index, counted from `first_row`. `model` is in eval
-    mode, and its log-probs are a training pass's if it was built with `Ops.invariant()`.
+    A row also ends when `ends(row, its ids so far)` is true. Its random numbers depend only on the seed and on its
+    index, counted from `first_row`. `model` is in eval mode, and its log-probs are a training pass's if it was built
+    with `Ops.invariant()`.
     """
     if not prompts or not config.tokens:
         return
@@ -76,7 +78,7 @@ def generate(
             parts.append(decoder.start(new, [rows[slot].context for slot in new]))
         logits, order = torch.cat(parts) if old and new else parts[0], old + new
 
-        seeds = [seed_of(config.seed, "sample", first_row + rows[s].index, rows[s].drawn) for s in order]
+        seeds = [seed_of(config.seed, "sample", first_row + rows[s].index, len(rows[s].drawn)) for s in order]
         uniforms = torch.tensor([seed / 2**63 for seed in seeds], dtype=torch.float64, device=logits.device)
         ids = draw(logits[:, :vocab_size], uniforms, config)
         log_probs = decoder.ops.log_probs(logits, ids, config.temperature)
@@ -88,11 +90,12 @@ def generate(
                 )
             row = rows[slot]
             row.context.append(token)
-            row.drawn, row.cached = row.drawn + 1, len(row.context) <= spec.seq
+            row.drawn.append(token)
+            row.cached = len(row.context) <= spec.seq
             if not row.cached:
                 # Dropping a quarter at once costs one pass in seq/4 tokens; sliding would cost one for each.
                 row.context = row.context[-max(1, spec.seq * 3 // 4) :]
-            if last := token in stops or row.drawn == config.tokens:
+            if last := token in stops or len(row.drawn) == config.tokens or ends(row.index, row.drawn):
                 del rows[slot]
             yield Token(row.index, token, log_prob, last)
 

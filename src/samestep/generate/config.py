@@ -1,6 +1,7 @@
 """The sampler's flags."""
 
 from dataclasses import dataclass
+from numbers import Integral
 
 from samestep.errors import require
 
@@ -21,6 +22,9 @@ class SamplingConfig:
     """The same seed gives the same text."""
 
     def __post_init__(self) -> None:
+        require(
+            self, ("tokens", "top_k", "seed"), lambda value: isinstance(value, Integral), "a whole number"
+        )
         require(self, ("tokens", "temperature", "top_k"), lambda value: value >= 0, "at least 0")
         require(self, ("top_p",), lambda value: 0 < value <= 1, "above 0 and at most 1")
         require(self, ("seed",), lambda value: abs(value) < 1 << 63, "a 64-bit number")

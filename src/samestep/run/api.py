@@ -1,4 +1,4 @@
-"""`samestep.train` and `samestep.load`: the command's runs, from Python and from notebooks."""
+"""`samestep.train`, `load` and `sample`: the command's runs, from Python and from notebooks."""
 
 import inspect
 import os
@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -127,3 +127,36 @@ def load(
     code, frozen = _target(model) if model else None, os.fspath(base) if base else None
     saved = find_model(os.fspath(path), warnings.warn, code=code, base=frozen).merged()
     return saved.build(), tokenizer_of(saved)
+
+
+def sample(
+    path: Location,
+    prompts: str | os.PathLike[str] | Iterable[Any] = "",
+    *,
+    model: Location | Callable[..., Any] | None = None,
+    base: Location | None = None,
+    chat_template: str | None = None,
+    device: str = "auto",
+    **sampling: Any,
+) -> list[dict[str, Any]]:
+    """`samestep sample --json`, with its flags as keywords: `sample("run", ["Once", "Twice"], tokens=20, seed=1)`.
+
+    `prompts` is one text, a `Path` to a file of records, or a list. Each member of a list is a text, a list of
+    messages, or a record with a `prompt`. Returns a record for each, with its `completion` and `logprobs`.
+    """
+    from samestep.generate.config import SamplingConfig
+    from samestep.generate.prompts import complete, parse_prompts, read_prompts
+    from samestep.generate.text import TextGenerator
+    from samestep.models.locate import find_model
+
+    config = SamplingConfig(**sampling)
+    if device not in ("auto", "cpu", "cuda"):
+        raise UsageError(f"device must be auto, cpu or cuda, not {device!r}")
+    if isinstance(prompts, os.PathLike):
+        parsed = read_prompts(Path(prompts))
+    else:
+        given = [prompts] if isinstance(prompts, str | dict) else prompts
+        parsed = parse_prompts((f"prompt {number}", each) for number, each in enumerate(given, 1))
+    code, frozen = _target(model) if model else None, os.fspath(base) if base else None
+    generator = TextGenerator(find_model(os.fspath(path), warnings.warn, code=code, base=frozen), device)
+    return list(complete(generator, parsed, config, chat_template, warnings.warn))

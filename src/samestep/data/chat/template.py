@@ -233,9 +233,14 @@ class ChatTemplate:
 
     def prompt_ids(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The ids after which the model writes its reply to these messages, each a `role` and a `content`."""
+        return self.reply_prompt(
+            Conversation(tuple(Message(each["role"], each["content"]) for each in messages))
+        )
+
+    def reply_prompt(self, said: Conversation) -> list[int]:
+        """The ids after which the model writes the next reply of a conversation."""
         if self.is_raw:
             raise UsageError(NO_TEMPLATE)
-        said = Conversation(tuple(Message(message["role"], message["content"]) for message in messages))
         return self.encode([self.render(self.defused(self.inputs(said)), prompt=True)[0]])[0].ids
 
     # What the template does, found by trying it.

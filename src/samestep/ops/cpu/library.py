@@ -31,6 +31,7 @@ FLAGS = (
     "-fno-math-errno",
     "-fno-exceptions",
     "-fvisibility=hidden",
+    "-fno-schedule-insns",  # with which GCC spills a tile's registers on Arm
     "-Wno-psabi",
 )
 INSTRUCTIONS = {

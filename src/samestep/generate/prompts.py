@@ -1,0 +1,122 @@
+"""`samestep sample --prompts` and `samestep.sample`: from records with a prompt to records with its completion."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from samestep.data import decode, formats
+from samestep.data.chat.conversation import Conversation
+from samestep.data.chat.fields import by_name, shown
+from samestep.data.chat.messages import text
+from samestep.data.chat.records import parse_record
+from samestep.data.config import DataConfig
+from samestep.errors import UsageError
+from samestep.generate.batch import completions, generate
+from samestep.generate.config import SamplingConfig
+from samestep.generate.text import TextGenerator, text_of, until
+from samestep.models import hf_files
+
+# The fields that, beside its messages, go into a chat template. Any others are only passed on.
+_FOR_THE_TEMPLATE = ("system", "tools", "documents", "chat_template_kwargs")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    where: str  # such as "a.jsonl, line 3"
+    record: dict[str, Any]
+    content: str | Conversation  # text to continue, or messages to reply to
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    """Read a file of records, in any format that training reads."""
+    if path.exists() and not path.is_file():
+        raise UsageError(f"--prompts takes one file, and {path} is a folder or a pipe")
+    config = DataConfig(text_field="prompt")
+    source = formats.classify(path, decode.read_head(path), config, named=True, only_bin=False)
+    if source is None or source.kind in ("text", "tokens"):
+        raise UsageError(
+            f"{path} is no file of records. --prompts takes .jsonl, .json, .csv or .parquet, "
+            'such as a .jsonl file with lines like {"prompt": "Once upon a time"}'
+        )
+    if prompts := parse_prompts(source.records()):
+        return prompts
+    raise UsageError(f"{path} has no records")
+
+
+def parse_prompts(records: Iterable[tuple[str, Any]]) -> list[Prompt]:
+    """Each record comes with its place. It has a `prompt`, or is one: a text or a list of messages."""
+    prompts = []
+    for where, given in records:
+        record = given if isinstance(given, dict) else {"prompt": given}
+        prompts.append(Prompt(where, record, _at(where, _content, by_name(record))))
+    return prompts
+
+
+def _content(fields: dict[str, Any]) -> str | Conversation:
+    if "prompt" not in fields:
+        raise UsageError(
+            f"the record needs a field `prompt`, with a text or a list of messages, and it has {shown(list(fields))}"
+        )
+    prompt, beside = fields["prompt"], {name: fields[name] for name in _FOR_THE_TEMPLATE if fields.get(name)}
+    # The parser of training's records wants a reply, so it gets one that is dropped again.
+    parsed = parse_record({**beside, "prompt": prompt, "completion": "."})
+    if parsed.raw and not beside:
+        return text(prompt, "prompt")
+    if len(parsed.messages) == 1 or parsed.messages[-2].role == "assistant":
+        raise UsageError("the prompt's messages must end with one for the assistant to reply to")
+    return replace(parsed, messages=parsed.messages[:-1])
+
+
+def _at(where: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from None
+
+
+def complete(
+    generator: TextGenerator,
+    prompts: Sequence[Prompt],
+    config: SamplingConfig,
+    chat_template: str | None,
+    warn: Callable[[str], None],
+) -> Iterator[dict[str, Any]]:
+    """Yield each record in order, with `completion`, `token_ids`, `logprobs` and `finish_reason` added."""
+    tokenizer, seq = generator.tokenizer, generator.spec.seq
+    if chat_template and all(isinstance(prompt.content, str) for prompt in prompts):
+        raise UsageError("--chat-template is for prompts that are lists of messages, and these are all text")
+    template = functools.cache(
+        lambda: hf_files.chat_template(generator.files, chat_template, tokenizer, seq)[0]
+    )
+
+    def encode(content: str | Conversation) -> list[int]:
+        return generator.prompt_ids(content) if isinstance(content, str) else template().reply_prompt(content)
+
+    rows = [_at(prompt.where, encode, prompt.content) for prompt in prompts]
+    if long := [(prompt, ids) for prompt, ids in zip(prompts, rows, strict=True) if len(ids) > seq]:
+        (first, ids), more = long[0], f" The same goes for {len(long) - 1:,} more." if len(long) > 1 else ""
+        warn(f"{first.where}: the prompt has {len(ids):,} tokens, and the model sees the last {seq:,}.{more}")
+
+    def end_of_turn(row: int) -> str:
+        return "" if isinstance(prompts[row].content, str) else template().end_of_turn
+
+    def is_stop_token(row: int, token: int) -> bool:
+        return token in generator.stops or (bool(end_of_turn(row)) and token == template().end_of_turn_id)
+
+    def ends(row: int, ids: Sequence[int]) -> bool:
+        ending = end_of_turn(row)  # a template with no token for it closes a reply with plain text
+        return is_stop_token(row, ids[-1]) or (
+            bool(ending) and ending in tokenizer.decode(list(ids[-len(ending.encode()) - 1 :]))
+        )
+
+    tokens = generate(generator.spec, generator.model, rows, config, tokenizer.vocab_size, ends=ends)
+    for row, completion in enumerate(completions(tokens, len(rows))):
+        said = [token for token in completion.ids if not is_stop_token(row, token)]
+        yield prompts[row].record | {
+            "completion": "".join(until(text_of(said, rows[row], tokenizer.decode), end_of_turn(row))),
+            "token_ids": completion.ids,
+            "logprobs": completion.log_probs,
+            "finish_reason": "stop" if completion.ids and ends(row, completion.ids) else "length",
+        }
