@@ -16,7 +16,8 @@ from samestep.data.config import DataConfig
 from samestep.data.sources import select
 from samestep.errors import UsageError
 
-SHORT = "--batch 2 --steps 2 --no-bf16 --ranks 1"
+SHORT = "--batch 2 --steps 2 --no-bf16 --ranks 1"from samestep.models.hf_import import fetch
+
 ROUTE = re.compile(r"/(?:api/)?(?:models/|datasets/)?(\w+/\w+)(?:/(revision|tree|resolve)/(\w+)/?(.*))?")
 
 
@@ -113,6 +114,14 @@ def test_a_run_keeps_to_the_commits_that_it_began_with(publish, tmp_path):
     command("export", run.folder, tmp_path / "adapter", "--adapter")
     exported = json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())
     assert (exported["base_model_name_or_path"], exported["revision"]) == ("some/model", model)
+
+
+def test_the_weights_that_the_index_names_are_fetched(publish, tmp_path):
+    files = files_of(publish_chat(tmp_path / "model"))
+    index = json.dumps({"weight_map": {"a tensor": "part[1].safetensors"}}).encode()
+    files |= {"part[1].safetensors": files.pop("model.safetensors"), "model.safetensors.index.json": index}
+    publish("some/model", files | {"model-fp8.safetensors": b"gigabytes"})
+    assert [path.name for path in fetch("some/model", None).glob("*.safetensors")] == ["part[1].safetensors"]
 
 
 def test_one_subset_of_a_data_set_is_read(publish):

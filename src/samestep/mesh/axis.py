@@ -128,7 +128,14 @@ class Axis:
         runs, pending = flat.chunk(self.size), []
         if not self._relayed([runs[self.index]] * self.size, runs, len(runs[0])):
             with self._collective():
-                pending.append(_all_gather_into(flat, runs[self.index], self.group))
+                if (
+                    flat.is_cpu and self.size == 2
+                ):  # a swap spares the two copies that Gloo's all-gather makes
+                    mine, theirs = runs[self.index], runs[1 - self.index]
+                    sizes = [0 if rank == self.index else len(mine) for rank in range(2)]
+                    pending.append(dist.all_to_all_single(theirs, mine, sizes, sizes, self.group, True))
+                else:
+                    pending.append(_all_gather_into(flat, runs[self.index], self.group))
         return functools.partial(self._finish, pending, flat)
 
     def broadcast(self, flat: Tensor, source: int) -> None:

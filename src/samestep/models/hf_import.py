@@ -1,6 +1,7 @@
 """A model in a Hugging Face folder or on the hub. Only safetensors are read: a pickle can run code."""
 
 import functools
+import glob
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -162,9 +163,10 @@ def _weight_files(folder: Path, name: str) -> list[str]:
 
 def fetch(name: str, kind: str | None) -> Path:
     """The folder in the hub's cache with a model's files, or an adapter's."""
-    folder = hub.download(name, *hf_files.PATTERNS, ADAPTER_CONFIG)
+    folder = hub.download(name, *hf_files.PATTERNS, ADAPTER_CONFIG, INDEX)
     if (folder / CONFIG).is_file():
         spec_of(hf_files.read(folder), name, kind)  # refuse before gigabytes are fetched
     elif not (folder / ADAPTER_CONFIG).is_file():
         raise UsageError(f"{name} on Hugging Face has no {CONFIG}; name a model that transformers saved")
-    return hub.download(hub.at_commit(name, folder), "model*.safetensors", INDEX, ADAPTER_WEIGHTS)
+    shards = _weight_files(folder, name) if (folder / INDEX).is_file() else []
+    return hub.download(hub.at_commit(name, folder), WEIGHTS, *map(glob.escape, shards), ADAPTER_WEIGHTS)

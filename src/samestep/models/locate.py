@@ -17,7 +17,7 @@ from samestep.models.hf_adapter import (
     read_adapter_config,
 )
 from samestep.models.hf_files import CONFIG
-from samestep.models.hf_import import HuggingFaceModel, fetch
+from samestep.models.hf_import import INDEX, WEIGHTS, HuggingFaceModel, fetch
 from samestep.models.saved import SavedModel, open_model
 from samestep.models.spec import ModelSpec
 
@@ -88,7 +88,9 @@ def _open_published(
     """As `from_pretrained` gives it: the model, the adapter on the base that it names, or the one on the other."""
     saved: SavedModel
     is_adapter = (folder / ADAPTER_CONFIG).is_file()
-    if not is_adapter or ((folder / CONFIG).is_file() and any(folder.glob("model*.safetensors"))):
+    if not is_adapter or (
+        (folder / CONFIG).is_file() and any((folder / name).is_file() for name in (WEIGHTS, INDEX))
+    ):
         saved = HuggingFaceModel(folder, name, kind)
         saved.published = published
     else:
