@@ -1,5 +1,6 @@
 """A token's logits and log-prob depend only on the weights and on its row's tokens so far."""
 
+import os
 import random
 from dataclasses import replace
 
@@ -15,7 +16,9 @@ from samestep.mesh.axis import Axis
 from samestep.mesh.slices import Slices
 from samestep.models.builtin import BuiltinSpec
 from samestep.models.config import TransformerConfig
-from samestep.models.lora import Lora, choose_layers
+from samestep.models.foreign import replace_parameters
+from samestep.models.locate import find_model
+from samestep.models.lora import Lora, fold_token_rows
 from samestep.models.spec import Options
 from samestep.ops.cpu import CpuOps, products
 from samestep.ops.portable import PortableOps
@@ -25,37 +28,43 @@ ODD = TransformerConfig(vocab_size=53, dim=37, heads=6, kv_heads=2, head_dim=10,
 EVEN = TransformerConfig(vocab_size=96, dim=64, heads=2, kv_heads=2, head_dim=32, layers=2, ffn=448, seq=300)
 
 
-def build(config, ops, dtype=torch.float32, lora=False, slices=1):
+def build(config, ops, dtype=torch.float32, lora=False, slices=1, tokens=None):
     spec = BuiltinSpec(config)
     if lora:
-        layers, _ = choose_layers(
-            spec.skeleton, ["q_proj", "v_proj", "up_proj", "down_proj"], spec.is_embedding
-        )
-        spec = replace(spec, lora=Lora(3, 5.0, layers, False, "", ""))
+        adapted = ("q_proj", "v_proj", "up_proj", "down_proj")
+        layers = tuple(name for name, _ in spec.skeleton.named_modules() if name.endswith(adapted))
+        spec = replace(spec, lora=Lora(3, 5.0, layers, False, "", "", tokens or {}))
     model, generator = spec.build(Options(ops))[0], torch.Generator().manual_seed(0)
     if slices > 1:
         spec.keep_slices(model, Slices(slices, Axis()))
-    for parameter in model.to_empty(device="cpu").parameters():
-        parameter.data.normal_(parameter.dim() == 1, 0.2, generator=generator)
+
+    def drawn(name, old):
+        values = torch.empty(old.shape).normal_(old.dim() == 1, 0.2, generator=generator)
+        return torch.nn.Parameter(values, old.requires_grad)
+
+    replace_parameters(model, drawn)
     return spec, model.to(dtype).eval()
 
 
-def differing(model, rows, length, steps, seed=0):
+def differing(model, rows, length, steps, seed=0, together=32):
     """How many logits of decoding are not the training pass's. Each row has a prompt of a length of its own."""
     draw = random.Random(seed)
     ids = torch.randint(
         model.config.vocab_size, (rows + 1, length), generator=torch.Generator().manual_seed(seed)
     )
-    whole = model(ids)  # with gradients, and with a row that decoding never sees
-    assert whole.requires_grad and whole.isfinite().all()
     ends = [length - steps, *(draw.randint(1, length - steps) for _ in range(rows - 1))]
+    expected = []
+    for row in range(0, rows, together):  # with gradients, and with a row that decoding never sees
+        whole = model(ids[row : row + together + (row + together >= rows)])
+        assert whole.requires_grad and whole.isfinite().all()
+        pairs = zip(whole.detach(), ends[row:], strict=False)
+        expected += [logits[end - 1 : end + steps].clone() for logits, end in pairs]
     slots, cache = draw.sample(range(rows), rows), KeyValueCache(model, rows, length)
     with torch.no_grad():
         found = [cache.start(slots, [ids[row, :end].tolist() for row, end in enumerate(ends)])]
         for step in range(steps):
             found.append(cache.step(slots, [int(ids[row, end + step]) for row, end in enumerate(ends)]))
-    expected = torch.stack([whole[row, end - 1 : end + steps] for row, end in enumerate(ends)], 1)
-    return int((torch.stack(found) != expected).sum())
+    return int((torch.stack(found, 1) != torch.stack(expected)).sum())
 
 
 @pytest.mark.parametrize("rows", [1, 7, 32])
@@ -69,8 +78,27 @@ def test_so_it_does_under_portable(rows):
     assert differing(build(ODD, PortableOps(), lora=rows > 1)[1], rows, 262, 8) == 0
 
 
+@pytest.mark.skipif(not os.environ.get("TEST_LARGE"), reason="set TEST_LARGE=1")
+@pytest.mark.parametrize("rows", [1, 7, 32])
+def test_so_it_does_for_smollm2(rows):
+    model = find_model("HuggingFaceTB/SmolLM2-135M").build(CpuOps())
+    assert differing(model, rows, 262, 10, together=2) == 0
+
+
 def test_the_reference_is_the_control_that_fails():
     assert differing(build(ODD, Ops())[1], 7, 270, 20) > 1000
+
+
+def test_an_adapters_token_rows_can_be_folded_in_without_changing_a_bit():
+    model, ids = (
+        build(ODD, CpuOps(), lora=True, tokens={"model.embed_tokens": [4, 9]})[1],
+        torch.tensor([[4, 1, 9]]),
+    )
+    before = model(ids)
+    fold_token_rows(model)
+    assert (
+        torch.equal(model(ids), before) and model.model.embed_tokens.weight is model.model.embed_tokens.weight
+    )
 
 
 @st.composite

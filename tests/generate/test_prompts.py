@@ -91,6 +91,18 @@ def test_a_table_is_read_too_and_a_long_prompt_is_named(run, tmp_path):
 def test_a_model_of_another_kind_takes_its_rows_in_turn(equilibrium_run):
     first, second = samestep.sample(equilibrium_run.folder, ["a", "a"], tokens=3, temperature=0)
     assert first == second and len(first["logprobs"]) == 3
+    with pytest.raises(samestep.UsageError, match="--ops portable is for our transformer"):
+        samestep.sample(equilibrium_run.folder, ops="portable")
+
+
+def test_each_set_of_kernels_can_be_named(run):
+    names = (None, "tuned", "reference", "portable")
+    usual, tuned, *others = (
+        samestep.sample(run.folder, tokens=9, temperature=0, ops=name)[0] for name in names
+    )
+    assert usual == tuned != others[1]
+    for other in others:
+        assert other["logprobs"] == pytest.approx(tuned["logprobs"], abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,8 @@ class Options(StoredModel):
     """chatml, plain, a .jinja file, or a model to take it from. Default: the model's own."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto takes a GPU if there is one."""
+    ops: Literal["tuned", "reference", "portable"] | None = None
+    """The kernels. Default: those that trained the model, or tuned."""
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
 
 
@@ -47,7 +49,7 @@ def main(argv: Sequence[str]) -> int:
     template, _ = hf_files.chat_template(
         saved.hf_files, options.chat_template, tokenizer_of(saved), saved.spec.seq
     )
-    writer = TextGenerator(saved, options.device, console.warn)
+    writer = TextGenerator(saved, options.device, console.warn, options.ops)
     writer.claim_process()
     writer.stops.add(template.end_of_turn_id)
     system = [{"role": "system", "content": options.system}] if options.system else []

@@ -28,6 +28,8 @@ class Options(StoredModel):
     """For messages: chatml, plain, a .jinja file, or a model to take it from. Default: the model's own."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto takes a GPU if there is one."""
+    ops: Literal["tuned", "reference", "portable"] | None = None
+    """The kernels. Default: those that trained the model, or tuned."""
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
 
     def __post_init__(self) -> None:
@@ -46,7 +48,7 @@ def main(argv: Sequence[str]) -> int:
     prompts = (
         read_prompts(options.prompts) if options.prompts else [Prompt("--prompt", {"prompt": text}, text)]
     )
-    generator = TextGenerator(options.open(), options.device, console.warn)
+    generator = TextGenerator(options.open(), options.device, console.warn, options.ops)
     generator.claim_process()
 
     if not options.prompts and not options.json:  # shown as it is drawn

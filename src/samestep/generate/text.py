@@ -11,6 +11,7 @@ from samestep.generate.config import SamplingConfig
 from samestep.mesh import hardware
 from samestep.models import hf_files
 from samestep.models.locate import tokenizer_of
+from samestep.models.lora import fold_token_rows
 from samestep.models.saved import SavedModel
 from samestep.ops.choose import choose_ops, missing_kernels
 
@@ -19,20 +20,21 @@ PARAMETERS_A_THREAD = 5_000_000  # with fewer, waking a thread costs more than i
 
 class TextGenerator:
     def __init__(
-        self, saved: SavedModel, device_type: str, warn: Callable[[str], None] = warnings.warn
+        self,
+        saved: SavedModel,
+        device_type: str,
+        warn: Callable[[str], None] = warnings.warn,
+        ops: str | None = None,
     ) -> None:
         if not saved.spec.tuned:  # ours keeps an adapter apart, as in training, since merging rounds
             saved = saved.merged()
         self.tokenizer, self.files, self.spec = tokenizer_of(saved), saved.hf_files, saved.at_full_context()
         self.stops = {*hf_files.special_ids(self.files, "eos_token_id"), self.tokenizer.eos_id}
         self.device = torch.device("cuda:0" if hardware.device_type(device_type) == "cuda" else "cpu")
-        name = (saved.recipe.get("ops") or "tuned") if saved.spec.tuned else "reference"
-        if name == "tuned" and (needed := missing_kernels(self.device.type, own_network=True)):
-            warn(
-                f"running on torch's own kernels, which are slower and round by the batch: ours need {needed}"
-            )
-            name = "reference"
-        self.model = saved.build(choose_ops(name, self.device.type, flash=True).invariant()).to(self.device)
+        kernels = choose_ops(_ops_name(saved, ops, self.device.type, warn), self.device.type, flash=True)
+        self.model = saved.build(kernels.invariant())
+        fold_token_rows(self.model)
+        self.model.to(self.device)
 
     def claim_process(self) -> None:
         """Set the threads and the allocator, for a command that has the process to itself."""
@@ -59,6 +61,23 @@ class TextGenerator:
         tokens = generate(self.spec, self.model, [prompt], config, self.tokenizer.vocab_size, self.stops)
         ids = (token.id for token in tokens if token.id not in self.stops)
         return text_of(ids, prompt, self.tokenizer.decode)
+
+
+def _ops_name(saved: SavedModel, asked: str | None, device: str, warn: Callable[[str], None]) -> str:
+    """The kernels that were asked for, or else those that trained the model, if they can be built."""
+    if not saved.spec.tuned:
+        if asked not in (None, "reference"):
+            raise UsageError(
+                f"--ops {asked} is for our transformer, and this model is of kind {saved.spec.kind}"
+            )
+        return "reference"
+    name = asked or saved.recipe.get("ops") or "tuned"
+    if name == "tuned" and (needed := missing_kernels(device, own_network=True)):
+        if asked:
+            raise UsageError(f"--ops tuned needs {needed}, or use --ops reference")
+        warn(f"running on torch's own kernels, which are slower and round by the batch: ours need {needed}")
+        return "reference"
+    return name
 
 
 def text_of(ids: Iterable[int], prompt: Sequence[int], decode: Callable[[list[int]], str]) -> Iterator[str]:

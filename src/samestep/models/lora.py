@@ -141,3 +141,11 @@ def _train_rows(model: nn.Module, table: Any, ids: list[int]) -> None:
         if module is not table:
             vars(module)["token_adapter"] = rows  # not as a submodule, so that the rows have one name
         module.__class__ = type(type(module).__name__, (_WithTrainedRows, type(module)), {})
+
+
+def fold_token_rows(model: nn.Module) -> None:
+    """Put the trained rows into their tables for good. That changes no bit, and saves a copy at each use."""
+    for module in model.modules():
+        if isinstance(module, _WithTrainedRows):
+            module._parameters["weight"] = nn.Parameter(module.weight, requires_grad=False)
+            module.__class__ = type(module).__bases__[1]

@@ -137,6 +137,7 @@ def sample(
     base: Location | None = None,
     chat_template: str | None = None,
     device: str = "auto",
+    ops: str | None = None,
     **sampling: Any,
 ) -> list[dict[str, Any]]:
     """`samestep sample --json`, with its flags as keywords: `sample("run", ["Once", "Twice"], tokens=20, seed=1)`.
@@ -152,11 +153,13 @@ def sample(
     config = SamplingConfig(**sampling)
     if device not in ("auto", "cpu", "cuda"):
         raise UsageError(f"device must be auto, cpu or cuda, not {device!r}")
+    if ops not in (None, "tuned", "reference", "portable"):
+        raise UsageError(f"ops must be tuned, reference or portable, not {ops!r}")
     if isinstance(prompts, os.PathLike):
         parsed = read_prompts(Path(prompts))
     else:
         given = [prompts] if isinstance(prompts, str | dict) else prompts
         parsed = parse_prompts((f"prompt {number}", each) for number, each in enumerate(given, 1))
     code, frozen = _target(model) if model else None, os.fspath(base) if base else None
-    generator = TextGenerator(find_model(os.fspath(path), warnings.warn, code=code, base=frozen), device)
-    return list(complete(generator, parsed, config, chat_template, warnings.warn))
+    saved = find_model(os.fspath(path), warnings.warn, code=code, base=frozen)
+    return list(complete(TextGenerator(saved, device, ops=ops), parsed, config, chat_template, warnings.warn))
