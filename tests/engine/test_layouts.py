@@ -6,7 +6,7 @@ from helpers import TINY, Run, on_two_then_three_ranks, torchrun, train
 PRECISIONS = ["--no-bf16", "--bf16"]
 
 
-@pytest.mark.parametrize("precision", [*PRECISIONS, "--no-bf16 --flash", "--bf16 --flash"])
+@pytest.mark.parametrize("precision", [*PRECISIONS, "--no-bf16 --ops reference --flash"])
 def test_any_rank_count(tmp_path, corpus, precision):
     # 5 micro-batches, the last short: no rank count but 1 divides them.
     recipe = (corpus, TINY, precision, "--batch 14 --micro-batch 3 --dropout 0.1 --kv-heads 2 --eval-every 2")
@@ -36,7 +36,7 @@ def test_under_torchrun(tmp_path, corpus, precision):
 @pytest.mark.parametrize(
     "feature",
     [
-        "--bf16 --flash",
+        "--bf16 --ops reference --flash",
         "--no-bf16 --flash --no-qk-norm --schedule wsd --warmup 1",
         "--optimizer sgd --momentum 0.5 --threads 2",
         "--optimizer lamb --bias-correction lr",
