@@ -93,7 +93,7 @@ def against_wrappers(
 
 
 def small(options: argparse.Namespace) -> None:
-    ours = {"ours": SMALL, "ours, compiled": SMALL | COMPILED, "ours, fp32": SMALL | FP32}
+    ours = {"ours": SMALL, "ours, fp32": SMALL | FP32}
     ours |= {"ours, no ZeRO": SMALL | {"zero": 0}}
     plain = {"plain": FP32, "plain, compiled": FP32 | COMPILED}
     if hardware.has_bf16("cpu"):
@@ -103,9 +103,8 @@ def small(options: argparse.Namespace) -> None:
         options, 9, 30, contenders | {name: ("plain", SMALL | flags) for name, flags in plain.items()}
     )
     best = min(plain, key=lambda name: over(figures, name, "plain"))
-    for label, name in (("small", "ours"), ("small, --compile", "ours, compiled")):
-        show(f"{label}: tokens/s over the plain loop's", over(figures, "plain", name))
-        show(f"{label}: over the plain loop's at its best", over(figures, best, name))
+    show("small: tokens/s over the plain loop's", over(figures, "plain", "ours"))
+    show("small: over the plain loop's at its best", over(figures, best, "ours"))
     show("small: fp32 over the plain loop", over(figures, "plain", "ours, fp32"))
     show("small: step time over that with --zero 0", over(figures, "ours", "ours, no ZeRO"))
     against_wrappers(options, "small", SMALL, 9, 30)
@@ -121,7 +120,7 @@ def medium(options: argparse.Namespace) -> None:
     show("medium: tokens/s over the plain loop's", over(figures, "plain", "ours"))
     show("medium: fp32 over the plain loop", over(figures, "plain", "ours, fp32"))
 
-    ours = {"ours": MEDIUM, "ours, compiled": MEDIUM | COMPILED, "ours, 1 rank": MEDIUM | {"ranks": 1}}
+    ours = {"ours": MEDIUM, "ours, 1 rank": MEDIUM | {"ranks": 1}}
     bare = {"products": ("products", SMALL), "products, 1 rank": ("products", SMALL | {"ranks": 1})}
     figures = race(options, 1, 21, {name: ("ours", flags) for name, flags in ours.items()} | bare)
     model = resolve_run(Request(MEDIUM | {"corpus": (options.corpus,)})).model
@@ -132,8 +131,7 @@ def medium(options: argparse.Namespace) -> None:
     print(
         f"  bare products: {peak_work / statistics.median(r['seconds'] for r in figures['products']) / 1e9:.0f} GFLOP/s"
     )
-    for label, name in (("medium", "ours"), ("medium, --compile", "ours, compiled")):
-        show(f"{label}: share of the matrix-product peak", over(figures, "products", name) * work / peak_work)
+    show("medium: share of the matrix-product peak", over(figures, "products", "ours") * work / peak_work)
     show("medium: 2 ranks over 1", over(figures, "ours, 1 rank", "ours"))
     show("bare products: 2 ranks over 1", 2 * over(figures, "products, 1 rank", "products"))
     against_wrappers(options, "medium", MEDIUM, 1, 11)

@@ -9,7 +9,7 @@ import sys
 import cpu_cases
 import pytest
 import torch
-from helpers import TINY, command, train
+from helpers import TINY, command, on_two_then_three_ranks, train
 
 from samestep.errors import UsageError
 from samestep.mesh.axis import Axis
@@ -176,3 +176,12 @@ def test_compile_and_flash_change_no_bit_of_the_tuned_kernels(corpus, tmp_path):
     compiled = train(tmp_path / "compiled", *flags, "--compile --flash")
     assert "--compile has nothing to do" in compiled.result.err
     assert compiled.bits[:2] == train(tmp_path / "plain", *flags).bits[:2]
+
+
+@pytest.mark.parametrize("precision", ["--no-bf16", "--bf16"])
+def test_fused_blocks_have_the_bits_of_their_parts_on_any_layout(corpus, tmp_path, precision):
+    recipe = (corpus, TINY, precision, "--dim 36 --heads 6 --kv-heads 2 --ffn 45 --steps 4")
+    apart = train(
+        tmp_path / "apart", *recipe, "--ranks 1", patch=lambda: setattr(CpuOps, "fuses_blocks", False)
+    )
+    assert on_two_then_three_ranks(tmp_path / "moved", *recipe, "--zero 3 --recompute").bits == apart.bits
