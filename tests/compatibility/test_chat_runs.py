@@ -24,6 +24,16 @@ def test_an_adapter_opens_on_its_base(stored):
     saved = find_model(str(stored / "lora-run"), base=str(stored / "plain-run"))
     assert saved.sha256 == json.loads((stored / "lora-run" / "summary.json").read_text())["weights_sha256"]
     assert saved.merged().sha256 != saved.base.sha256
+    assert (
+        train(
+            stored / "lora-run",
+            stored / "plain.jsonl",
+            "--resume --steps 3 --ranks 1 --init",
+            stored / "plain-run",
+        ).summary["step"]
+        == 3
+    )
+    assert (stored / "lora-run" / "base.safetensors").is_file()
 
 
 def test_a_run_whose_ids_differ_opens_and_says_how_to_go_on(stored):

@@ -27,7 +27,8 @@ class Source:
             return tables.columnar(self.path, self.kind, field)
         if self.kind == "table":
             return tables.delimited(self.path, self.encoding, field)
-        return (records.json_file if self.kind == "json" else records.json_lines)(self.path, self.encoding)
+        read = records.json_file if self.kind == "json" else records.json_lines
+        return read(self.path, self.encoding, whole=field is None)
 
     def documents(self) -> Iterator[Iterable[str]]:
         """Each document as a run of blocks, so that one may be larger than memory."""
@@ -84,7 +85,11 @@ def classify(path: Path, head: bytes, config: DataConfig, named: bool, only_bin:
 def _holds_records(source: Source) -> bool:
     """Whether it starts with two objects, or with one that has the text field."""
     try:
-        first = [record for _, record in itertools.islice(source.records(), 2) if isinstance(record, dict)]
+        first = [
+            record
+            for _, record in itertools.islice(source.records(source.field), 2)
+            if isinstance(record, dict)
+        ]
     except UsageError:
         return False
     return len(first) == 2 or any(source.field.split(".")[0] in record for record in first)

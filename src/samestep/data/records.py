@@ -1,12 +1,13 @@
 """JSON and JSON Lines files, and the text in a record."""
 
+import functools
 import json
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from samestep.data.chat.fields import suggestion
+from samestep.data.chat.fields import RepeatedName, suggestion
 from samestep.data.decode import open_text, read_text, unify_line_ends
 from samestep.errors import UsageError
 
@@ -21,19 +22,22 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found) < len(pairs):
         keys = [key for key, _ in pairs]
         repeated = next(key for key, count in Counter(keys).items() if count > 1)
-        raise UsageError(f"two fields of one object are named {repeated[:40]!r}. Rename or remove one")
+        raise RepeatedName(f"two fields of one object are named {repeated[:40]!r}. Rename or remove one")
     return found
 
 
-# Raw tabs in strings are let through, and integers that are longer than Python will convert.
-_DECODER = json.JSONDecoder(
-    strict=False,
-    parse_int=lambda digits: int(digits) if len(digits) < 600 else float(digits),
-    object_pairs_hook=without_repeats,
-)
+@functools.cache
+def _decoder(whole: bool) -> json.JSONDecoder:
+    """Raw tabs in strings are let through, and integers that are longer than Python will convert."""
+    return json.JSONDecoder(
+        strict=False,
+        parse_int=lambda digits: int(digits) if len(digits) < 600 else float(digits),
+        object_pairs_hook=without_repeats if whole else None,
+    )
 
 
-def json_lines(path: Path, encoding: str) -> Records:
+def json_lines(path: Path, encoding: str, whole: bool) -> Records:
+    """With `whole`, every field of a record matters, so none may be repeated."""
     with open_text(path, encoding) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1):
             where = f"{path}, line {number}"
@@ -41,28 +45,28 @@ def json_lines(path: Path, encoding: str) -> Records:
                 raise UsageError(f"{where}: the record has over {MAX_LINE_CHARS:,} characters. Split it.")
             # Joining files that have byte-order marks leaves one at the start of a line.
             if line := line.lstrip("\ufeff").rstrip(" \t\n\x1a"):
-                yield where, _parse(line, path, number)
+                yield where, _parse(line, path, number, whole)
 
 
-def json_file(path: Path, encoding: str) -> Records:
+def json_file(path: Path, encoding: str, whole: bool) -> Records:
     """One list of records, or one record, over any number of lines."""
-    value = _parse(read_text(path, encoding), path, 1)
+    value = _parse(read_text(path, encoding), path, 1, whole)
     for number, record in enumerate(value if isinstance(value, list) else [value], 1):
         yield f"{path}, record {number}", record
 
 
-def _parse(text: str, path: Path, first_line: int) -> Any:
+def _parse(text: str, path: Path, first_line: int, whole: bool) -> Any:
     try:
-        return _DECODER.decode(text)
+        return _decoder(whole).decode(text)
     except json.JSONDecodeError as error:
         raise UsageError(
             f"{path}, line {first_line + error.lineno - 1}: not valid JSON "
             f"({error.msg.removesuffix(' at')} at column {error.colno}). Repair or remove the record. "
             "A .jsonl file needs one whole record on each line."
         ) from None
-    except UsageError as error:
+    except RepeatedName as error:
         where = path if "\n" in text else f"{path}, line {first_line}"
-        raise UsageError(f"{where}: {error}") from None
+        raise RepeatedName(f"{where}: {error}") from None
     except RecursionError:
         raise UsageError(f"{path}, line {first_line}: the record is nested too deeply.") from None
 

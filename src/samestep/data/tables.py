@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from samestep.data.chat.fields import refuse_repeats
+from samestep.data.chat.fields import RepeatedName, refuse_repeats
 from samestep.data.decode import open_text
 from samestep.data.records import MAX_LINE_CHARS, Records, no_field
 from samestep.errors import UsageError
@@ -90,8 +90,8 @@ def _column_names(header: list[str], field: str | None, where: str) -> list[str]
 def _refuse_repeats(names: list[str], where: str) -> None:
     try:
         refuse_repeats(names)
-    except UsageError as error:
-        raise UsageError(f"{where}: {error}") from None
+    except RepeatedName as error:
+        raise RepeatedName(f"{where}: {error}") from None
 
 
 def columnar(path: Path, kind: str, field: str | None) -> Records:

@@ -104,12 +104,12 @@ class ForeignSpec(ModelSpec):
         return name.endswith(TOKEN_ROWS) or name in self._embeddings
 
     def adaptable_layers(self) -> list[str]:
-        """Found by running the model on a few tokens, with weights of zero.
+        """Found by running the model on a few tokens, with weights of zero, and asking what reaches the logits.
 
-        A vision tower is never called on text, some layers are used through their weight alone, and a router may
-        return more than its product. An adapter would never change the first two, and would break the last.
+        A vision tower is never called on text, some layers are used through their weight alone, and others only choose
+        indices. An adapter would never change those, and would break a layer that returns more than its product.
         """
-        names, working = super().adaptable_layers(), set()
+        names = super().adaptable_layers()
         model = self.network(Options())[0].eval()
         # Pages that are only read take no memory.
         zeros = torch.from_numpy(np.zeros(max(each.numel() for each in model.parameters()), np.float32))
@@ -118,15 +118,19 @@ class ForeignSpec(ModelSpec):
         def kind(name: str) -> str:  # one expert stands for all, since a few tokens do not reach each
             return re.sub(r"\.\d+(?=\.|$)", ".N", name)
 
-        def note(name: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-            if inputs and isinstance(output, Tensor):
-                working.add(kind(name))
+        stand_ins = {kind(name): torch.zeros((), requires_grad=True) for name in names}  # for the adapters
+
+        def add_stand_in(name: str, layer: Any, inputs: tuple[Any, ...], output: Any) -> Any:
+            sizes = sorted(each.shape[-1] for each in (*inputs[:1], output) if isinstance(each, Tensor))
+            return output + stand_ins[kind(name)] if sizes == sorted(layer.weight.shape) else output
 
         for name in names:
-            model.get_submodule(name).register_forward_hook(functools.partial(note, name))
-        with torch.no_grad(), one_thread(), seeded(0):
-            self.logits(model, torch.zeros((1, self.probe_length), dtype=torch.long))
-        return [name for name in names if kind(name) in working]
+            model.get_submodule(name).register_forward_hook(functools.partial(add_stand_in, name))
+        with torch.enable_grad(), one_thread(), seeded(0):
+            logits = self.logits(model, torch.zeros((1, self.probe_length), dtype=torch.long))
+            if logits.requires_grad:
+                self.backward(logits.sum())
+        return [name for name in names if stand_ins[kind(name)].grad is not None]
 
     @property
     def probe_length(self) -> int:

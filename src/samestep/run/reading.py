@@ -1,6 +1,5 @@
 """Text or conversations: which a corpus holds, reading it as that, and the context that conversations need."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -9,6 +8,7 @@ from samestep.config.length import LENGTHS
 from samestep.data import corpus as text
 from samestep.data import hub
 from samestep.data.chat.corpus import ChatCorpus, holds_conversations, learn_tokenizer, prepare_conversations
+from samestep.data.chat.fields import RepeatedName
 from samestep.data.config import DataConfig
 from samestep.data.sources import select
 from samestep.data.tokenizer import Tokenizer
@@ -24,9 +24,13 @@ def is_chat(data: DataConfig, files: Files, *, text_field_given: bool, measuring
     """Many data sets keep a rendering in `text` beside the messages. A model with a template renders them itself."""
     if data.chat is None and not data.fields:
         prefers_chat = (data.chat_template or hf_files.template_text(files)) and not text_field_given
-        with contextlib.suppress(UsageError):  # reading it as text says what is wrong
+        try:
             selection = select(data, lambda remark: None, measuring)
             return holds_conversations(selection, None if prefers_chat else data.text_field)
+        except RepeatedName:
+            raise
+        except UsageError:
+            return False  # reading it as text says what is wrong
     return bool(data.chat or data.fields)
 
 

@@ -45,4 +45,9 @@ def replay_spec(run: Path, stored: StoredRun, flags: Settings, from_start: bool,
         base["init"] = str(kept)  # the run that it started from may have gone on since
     base["tokenizer"] = str(tokenizer_file(run))
     given = {name: flags[name] for name in flags if with_init or name != "init"}
-    return resolve_run(Request(given, base, replayed=None if from_start else stored.manifest), notify)
+    manifest = stored.manifest
+    # Before format 2 an adapter always began afresh, on layers that today's defaults may not choose.
+    is_old_adapter = manifest is not None and manifest["format"] < 2 and "lora" in manifest["model"]
+    return resolve_run(
+        Request(given, base, replayed=None if from_start and not is_old_adapter else manifest), notify
+    )

@@ -95,11 +95,7 @@ def with_same_init(
     assert stored.manifest
     was, now = stored.settings.get("init"), given.get("init")
     # A requeued job names it again. The weights need no longer be there, and the hub may have newer ones.
-    if (
-        not now
-        or was in (now, os.path.abspath(now))
-        or hub.without_commit(was or "") == now.partition("@main")[0]
-    ):
+    if not now or was in (now, os.path.abspath(now)) or hub.without_commit(was or "") == now:
         return {name: value for name, value in given.items() if name != "init"}
     sha256 = stored.manifest["recipe"].get("init")
     base = stored.manifest["model"].get("lora", {}).get("base_sha256")

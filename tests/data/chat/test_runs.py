@@ -111,6 +111,14 @@ def test_an_unknown_shape_gets_the_line_that_reads_it(source, tmp_path):
     assert "⟦3<|im_end|>⟧" in command("train", tmp_path / "a.csv", line, "--dry-run --init", source).out
 
 
+def test_a_repeated_column_is_named_unless_it_is_beside_a_text(source, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,completion,completion\nq,a,b\n")
+    with pytest.raises(UsageError, match="two fields or columns are named 'completion'"):
+        plan(tmp_path / "a.csv", init=source)
+    (tmp_path / "b.jsonl").write_text('{"id": 1, "id": 2, "text": "Arr, matey"}')
+    assert len(plan(tmp_path / "b.jsonl", seq=4, val_tokens=0).corpus.tokens) == 10
+
+
 def test_text_beside_messages_is_a_conversation_for_a_chat_model(source, tmp_path):
     path = write(tmp_path / "a.jsonl", *[{"instruction": "Add", "output": "3", "text": "Add: 3. " * 9}] * 20)
     assert plan(path, init=source).config.data.chat

@@ -1,6 +1,7 @@
 """A corpus of conversations, as rows. No row attends to another, and only replies are targets."""
 
 import bisect
+import contextlib
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from samestep.data import train_tokenizer
-from samestep.data.chat.fields import folded, is_conversation
+from samestep.data.chat.fields import RepeatedName, folded, is_conversation
 from samestep.data.chat.files import Summary, conversations_in, tokenized
 from samestep.data.chat.template import ChatTemplate
 from samestep.data.config import DataConfig
@@ -32,7 +33,13 @@ def holds_conversations(selection: Selection, text_field: str | None) -> bool:
     source = next(itertools.chain(*selection.training), None)
     if source is None or source.kind in ("text", "tokens"):
         return False
-    _, record = next(source.records(), ("", ""))
+    try:
+        _, record = next(source.records(), ("", ""))
+    except RepeatedName:  # which is no matter beside a text
+        with contextlib.suppress(UsageError):
+            next(source.documents(), None)
+            return False
+        raise
     if not is_conversation(record):
         return False
     return text_field is None or folded(text_field.split(".")[0]) not in map(folded, record)

@@ -24,6 +24,10 @@ _COMPLETIONS = ("completion", "response", "solution", "answer", "output", "targe
 _MESSAGES = ("conversation", "dialog", "dialogue", "chat", "turns")
 
 
+class RepeatedName(UsageError):
+    """Two fields or columns of a record have one name, so one of them would be lost."""
+
+
 def folded(name: str) -> str:
     return name.strip().casefold()
 
@@ -45,7 +49,7 @@ def refuse_repeats(names: Iterable[str]) -> None:
     seen: set[str] = set()
     for name in filter(None, map(folded, names)):
         if name in seen:
-            raise UsageError(f"two fields or columns are named {name!r}. Rename or remove one")
+            raise RepeatedName(f"two fields or columns are named {name!r}. Rename or remove one")
         seen.add(name)
 
 
