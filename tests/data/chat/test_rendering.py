@@ -96,6 +96,13 @@ def test_reasoning_under_a_prompt_that_closes_the_thought_at_once():
     ]
 
 
+def test_reasoning_switches_on_a_template_that_writes_it_only_when_asked():
+    source = turns("{{ m.reasoning if enable_thinking }}{{ m.content }}")
+    assert shown(source, [user("Tide?"), bot("Noon.", reasoning="Moon.")]) == [
+        ASKED + "⟦Moon.Noon.<|close|>⟧"
+    ]
+
+
 def test_a_tag_that_begins_like_the_prompts_is_a_target_whole():
     source = turns(
         "{{ '<tool>' if m.tool_calls }}{{ m.content }}" + CALLS, prompt=PROMPT.replace(":", ":<think>")

@@ -178,7 +178,7 @@ def _take_options(fields: dict[str, Any]) -> Mapping[str, Any]:
 def _refuse_leftovers(fields: Mapping[str, Any], messages: Sequence[Message]) -> None:
     """Many data sets repeat a message in a column of its own, and such a copy is metadata."""
     said = [each for message in messages for each in (message.content, message.reasoning)]
-    for name in _PARTS:
+    for name in filter(fields.__contains__, _PARTS):
         for words in filter(_says_something, _strings(fields.get(name))):
             pieces = text(words, name).replace("<think>", "").split("</think>")
             if words not in ROLES and not all(

@@ -67,6 +67,7 @@ class Dialect:
 
     content_as_parts: bool = False
     reasoning_as_field: bool = True  # or else in <think> tags before the content
+    has_thinking_switch: bool = False  # it writes reasoning only with enable_thinking
     arguments_as_text: bool = False
     flat_calls: bool = False  # `name` and `arguments` are not inside a `function`
     no_content: str | None = ""  # beside a tool call
@@ -141,7 +142,9 @@ class ChatTemplate:
             self._message(message, functools.partial(mark, turn))
             for turn, message in enumerate(conversation.messages)
         ]
-        return {**conversation.options, "messages": messages, "tools": tools or None}
+        thinks = self.dialect.has_thinking_switch and any(each.reasoning for each in conversation.messages)
+        options = {"enable_thinking": True} if thinks else {}
+        return {**options, **conversation.options, "messages": messages, "tools": tools or None}
 
     def _message(self, message: Message, mark: Callable[[str, str], str]) -> dict[str, Any]:
         dialect, fields = self.dialect, {**message.extra, "role": message.role}
@@ -269,9 +272,12 @@ class ChatTemplate:
                 break
         else:
             self.dialect = usual
-        thinking = (replace(each, reasoning="PROBE0THOUGHT") for each in (_REPLY, _CALL))
-        as_field = any("PROBE0THOUGHT" in self._try([_ASK, each]) for each in thinking)
-        return replace(self.dialect, reasoning_as_field=as_field)
+        usual, thinking = self.dialect, [replace(each, reasoning="PROBE0THOUGHT") for each in (_REPLY, _CALL)]
+        for reply, switch in itertools.product(thinking, (False, True)):
+            self.dialect = replace(usual, has_thinking_switch=switch)
+            if "PROBE0THOUGHT" in self._try([_ASK, reply]):
+                return self.dialect
+        return replace(usual, reasoning_as_field=False)
 
     @functools.cached_property
     def writes_arguments(self) -> bool:
