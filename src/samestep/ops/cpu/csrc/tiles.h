@@ -54,7 +54,7 @@ void tile(Index depth, const Operands& of, Prefetch* prefetch) {
     UNROLLED for (int j = 0; j < VECTORS; j++) row[j] = load(b + j * LANES);
     UNROLLED for (int i = 0; i < ROWS; i++) {
       const Vector factor = splat(a[i * a_row]);
-      UNROLLED for (int j = 0; j < VECTORS; j++) sums[i][j] = fused(factor, row[j], sums[i][j]);
+      UNROLLED for (int j = 0; j < VECTORS; j++) accumulate(sums[i][j], factor, row[j]);
     }
     a += a_step, b += b_step;
   };

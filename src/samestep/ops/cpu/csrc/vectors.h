@@ -77,6 +77,15 @@ INLINE Vector fused(Vector a, Vector b, Vector c) {
 #endif
 }
 
+// sum += a × b, in the register that `sum` has. Left to itself, GCC moves a tile's sums about, and spills some.
+INLINE void accumulate(Vector& sum, Vector a, Vector b) {
+#if defined(WITH_AVX512) || defined(WITH_AVX2)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = fused(a, b, sum);
+#endif
+}
+
 // Four floats from each of LANES / 4 places that lie `stride` apart.
 INLINE Vector load_quads(const float* from, Index stride) {
 #if defined(WITH_AVX512) || defined(WITH_AVX2)
