@@ -142,6 +142,7 @@ def sweep(kernel, cases=12):
 
 if __name__ == "__main__":
     library.native_flags = lambda: sys.argv[2:]
+    assert library.openmp_entry(), "the kernels would run on one thread"
     for kernel in KERNELS:
         runs = []
         for threads in sorted({1, int(sys.argv[1])}):

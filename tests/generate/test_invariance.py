@@ -186,3 +186,12 @@ def test_a_shared_prompt_is_read_once_and_finished_rows_cost_nothing():
     model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: read.append(len(ids[0])))
     completions = written(spec, model, [list(range(12, 52))] * 9, SamplingConfig(30, 2), slots=4)
     assert sum(read) == 40 + sum(len(each.ids) - 1 for each in completions)
+
+
+@pytest.mark.parametrize(("room", "rows"), [(1, 1), (3 * 320 * 12, 3), (1 << 30, 32)])
+def test_fewer_rows_go_at_once_if_their_cache_would_be_too_large(monkeypatch, room, rows):
+    monkeypatch.setattr(batch, "CPU_CACHE_BYTES", room)  # a position takes 320 bytes
+    (spec, model), read = build(ODD, CpuOps()), []
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: read.append(len(ids[0])))
+    written(spec, model, [[token] for token in range(40)], SamplingConfig(tokens=11))
+    assert max(read) == rows

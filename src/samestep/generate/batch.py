@@ -13,11 +13,13 @@ from samestep.errors import RunError
 from samestep.generate.cache import Decoder, KeyValueCache, RowByRow
 from samestep.generate.config import SamplingConfig
 from samestep.generate.sampling import draw
+from samestep.mesh import hardware
 from samestep.models.spec import ModelSpec
 from samestep.models.transformer import Transformer
 from samestep.seeds import seed_of
 
 SLOTS = {"cpu": 32, "cuda": 256}  # rows under way at once. The number changes no bit
+CPU_CACHE_BYTES = 4 << 30
 FIRST_ROOM = 256  # positions after the longest prompt that the cache has before it first grows
 
 
@@ -125,6 +127,15 @@ def _decoder(
     """The model with its memory, and how many slots that has."""
     if not isinstance(model, Transformer):
         return RowByRow(spec, model), 1
-    slots = min(len(prompts), slots or SLOTS["cpu" if next(model.parameters()).is_cpu else "cuda"])
-    capacity = min(spec.seq, max(map(len, prompts)) + min(config.tokens, FIRST_ROOM))
+    longest = max(map(len, prompts))
+    slots = min(len(prompts), slots or _usual_slots(model, min(spec.seq, longest + config.tokens)))
+    capacity = min(spec.seq, longest + min(config.tokens, FIRST_ROOM))
     return KeyValueCache(model, slots, spec.seq, capacity), slots
+
+
+def _usual_slots(model: Transformer, positions: int) -> int:
+    """As many as are worth having, or as fit in the cache's share of memory if all rows grow this long."""
+    config, like = model.config, next(model.parameters())
+    row_bytes = 2 * config.layers * config.kv_heads * config.head_dim * positions * like.element_size()
+    room = CPU_CACHE_BYTES if like.is_cpu else hardware.gpu_memory() / 4
+    return max(1, min(SLOTS["cpu" if like.is_cpu else "cuda"], int(room // row_bytes)))

@@ -14,6 +14,7 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import filelock
 import torch
@@ -123,9 +124,13 @@ def _open(path: Path) -> ctypes.CDLL:
         function = getattr(library, name)
         function.argtypes, function.restype = [_TYPES[letter] for letter in letters], None
     library.attention.restype = library.block.restype = ctypes.c_bool
-    # Looked up through torch, so that it is the runtime whose threads torch has already.
-    library.use_openmp(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None))
+    library.use_openmp(openmp_entry())
     return library
+
+
+def openmp_entry() -> Any:
+    """The function that starts a team of threads, in the runtime that torch has loaded; None if it has none."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
 
 def settings(x: torch.Tensor) -> tuple[bool, int]:

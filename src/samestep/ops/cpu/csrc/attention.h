@@ -46,7 +46,7 @@ class KeyHead {
   };
 
   // Short rows take few queries at a time, or half of their scores would be masked.
-  const Index band_size = least(length * group, length * group > 256 ? BAND : 16);
+  const Index band_size = least(length * group, length* group > 256 ? BAND : 16);
   const Index band_floats = band_size * (round_up(start + length, 16) | 16);
 
   void choose_queries(Band& band, Index first) const {
@@ -79,7 +79,9 @@ class KeyHead {
       copy_rows(pieces_of(band.count - i, every), width, lines + i * padded, every * padded, tensor + places[i],
                 spacing(band, places));
   }
-  Index spacing(const Band& band, const Index* places) const { return places == band.in_qkv ? columns : a.queries * width; }
+  Index spacing(const Band& band, const Index* places) const {
+    return places == band.in_qkv ? columns : a.queries * width;
+  }
 
   // Turn each line's pairs of columns by its position's angles. Forward, the QK-norm comes first; backward, the
   // angles are negated. Either way a query takes the scores' factor.
@@ -96,7 +98,8 @@ class KeyHead {
         const auto c = get(cos + j), s = get(sin + j + (FORWARD ? half : 0));
         put(to + j, first * c - second * s), put(to + half + j, second * c + first * s);
       };
-      for (Index j = 0; j < whole; j += LANES) turn(j, [](auto at) { return load(at); }, [](auto at, auto v) { store(at, v); });
+      for (Index j = 0; j < whole; j += LANES)
+        turn(j, [](auto at) { return load(at); }, [](auto at, auto v) { store(at, v); });
       for (Index j = whole; j < half; j++) turn(j, [](auto at) { return *at; }, [](auto at, auto v) { *at = v; });
       if (to != from)
         for (Index j = 2 * half; j < stride; j++) to[j] = 0;
@@ -105,14 +108,17 @@ class KeyHead {
 
   void read(Band& band, float* raw) const {
     gather(band, qkv, band.in_qkv, raw);
-    if (a.query_gain) inverse_rms(band.count, width, raw, padded, a.eps, band.scales);
-    else for (Index i = 0; i < band.count; i++) band.scales[i] = 1;
+    if (a.query_gain)
+      inverse_rms(band.count, width, raw, padded, a.eps, band.scales);
+    else
+      for (Index i = 0; i < band.count; i++) band.scales[i] = 1;
   }
 
   // From the gradient of a band's rotated lines, which is overwritten, to that of the `raw` ones in `qkv`.
   void unprepare(const Band& band, const float* raw, float* grad, Array grad_qkv, float* grad_gain) const {
     rotate<false>(band, grad, grad);
-    if (a.query_gain) normalise_backward(band.count, width, grad, raw, gains + band.of_keys * padded, band.scales, grad, grad_gain);
+    if (a.query_gain)
+      normalise_backward(band.count, width, grad, raw, gains + band.of_keys * padded, band.scales, grad, grad_gain);
     scatter(band, grad, grad_qkv, band.in_qkv);
   }
 
@@ -130,7 +136,8 @@ class KeyHead {
 
   void to_blocks(Array lines, Index stride, float* blocks) const {
     for (Index first = 0; first < length; first += KEY_BLOCK)
-      transpose(least(KEY_BLOCK, length - first), width, lines + first * stride, stride, blocks + first * width, KEY_BLOCK);
+      transpose(least(KEY_BLOCK, length - first), width, lines + first * stride, stride, blocks + first * width,
+                KEY_BLOCK);
   }
 
   // In decoding the cache comes from memory, and the tiles' own order of reading it would wait for every line.
@@ -153,7 +160,8 @@ class KeyHead {
     for (Index key = 0; key < band.seen(); key += KEY_RUN) {
       const Index count = least(KEY_RUN, band.seen() - key);
       fetch(lines + key * padded, count * padded);
-      multiply(band.count, width, count, {weights + key, band.stride(), 1, lines + key * padded, padded, out, padded, key > 0});
+      multiply(band.count, width, count,
+               {weights + key, band.stride(), 1, lines + key * padded, padded, out, padded, key > 0});
     }
   }
 
@@ -189,7 +197,8 @@ class KeyHead {
     }
     for (Index i = 0; i < band.count; i++) {
       const Vector mean = splat(means[i]);
-      for (Index j = i * stride; j < i * stride + end; j += LANES) store(grad + j, load(terms + j) * (load(grad + j) - mean));
+      for (Index j = i * stride; j < i * stride + end; j += LANES)
+        store(grad + j, load(terms + j) * (load(grad + j) - mean));
     }
   }
 
@@ -200,7 +209,9 @@ class KeyHead {
     }
   }
 
-  Array in_cache(void* cache) const { return Array(cache, a.bf16) + (a.slots[row] * a.keys + head) * a.capacity * width; }
+  Array in_cache(void* cache) const {
+    return Array(cache, a.bf16) + (a.slots[row] * a.keys + head) * a.capacity * width;
+  }
 
  public:
   KeyHead(const Attention& a, Index index) : a(a), row(index / a.keys), head(index % a.keys) {
@@ -227,7 +238,8 @@ class KeyHead {
   void forward(Index part, Index parts, Array out) const {
     const Index in_blocks = round_up(start + length, KEY_BLOCK) * width;
     if (a.cached_keys) {
-      const Input blocks(in_cache(a.cached_keys), 1, in_blocks), values(in_cache(a.cached_values), start + length, width, width);
+      const Input blocks(in_cache(a.cached_keys), 1, in_blocks),
+          values(in_cache(a.cached_values), start + length, width, width);
       return attend(blocks.data, values.data, part, parts, out);
     }
     const Scratch blocks(in_blocks), lines(length * padded);
@@ -279,7 +291,8 @@ class KeyHead {
       for (Index key = 0; key < band.seen(); key += KEY_RUN) {
         const Index count = least(KEY_RUN, band.seen() - key), stride = band.stride(), at = key * padded;
         multiply(count, width, band.count, {weights + key, 1, stride, lines, padded, grad_values + at, padded, true});
-        multiply(count, width, band.count, {grad_scores + key, 1, stride, queries, padded, grad_keys + at, padded, true});
+        multiply(count, width, band.count,
+                 {grad_scores + key, 1, stride, queries, padded, grad_keys + at, padded, true});
       }
       mix(band, grad_scores, keys, lines);
       unprepare(band, raw, lines, grad_qkv, grad_query_gain);
@@ -302,7 +315,8 @@ EXPORTED bool attention(const Attention* arguments, void* out) {
     if (a.slots[row] < 0 || a.slots[row] >= a.cache_slots || a.starts[row] < 0 || a.starts[row] > a.capacity - a.length)
       return false;
   // Where there are too few key heads to go round, threads share one's queries, and its keys must be stored first.
-  const Index parts = threads == 1 ? 1 : least(pieces_of(a.length * a.queries / a.keys, BAND), pieces_of(2 * threads, heads));
+  const Index parts =
+      threads == 1 ? 1 : least(pieces_of(a.length * a.queries / a.keys, BAND), pieces_of(2 * threads, heads));
   if (a.cached_keys && parts > 1) for_each_task(heads, threads, [&](Index task) { KeyHead(a, task).extend_cache(); });
   for_each_task(heads * parts, threads, [&](Index task) {
     const KeyHead head(a, task / parts);
@@ -312,15 +326,15 @@ EXPORTED bool attention(const Attention* arguments, void* out) {
   return true;
 }
 
-EXPORTED void attention_backward(
-    const Attention* arguments, void* grad, void* grad_qkv, void* grad_query_gain, void* grad_key_gain) {
+EXPORTED void attention_backward(const Attention* arguments, void* grad, void* grad_qkv, void* grad_query_gain,
+                                 void* grad_key_gain) {
   const Attention& a = *arguments;
   const Index heads = a.rows * a.keys, padded = round_up(a.width, LANES);
   const Scratch of_queries(heads * padded), of_keys(heads * padded);  // each task's part of the gains' gradients
   std::memset(of_queries, 0, 4 * heads * padded), std::memset(of_keys, 0, 4 * heads * padded);
   for_each_task(heads, threads_for(a.work(), a.threads), [&](Index task) {
-    KeyHead(a, task).backward(
-        Array(grad, a.bf16), Array(grad_qkv, a.bf16), of_queries + task * padded, of_keys + task * padded);
+    KeyHead(a, task).backward(Array(grad, a.bf16), Array(grad_qkv, a.bf16), of_queries + task * padded,
+                              of_keys + task * padded);
   });
   if (!a.query_gain) return;
   add_rows(of_queries, heads, a.width, Array(grad_query_gain, a.bf16));

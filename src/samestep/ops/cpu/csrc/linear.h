@@ -39,6 +39,7 @@ struct Linear {
     UNROLLED for (int i = 0; i < ROWS; i++) store(y + i * y_row + first, sums[i]);
   }
 
+  using TileHeights = std::make_integer_sequence<int, TILE_ROWS>;
   template <int... ROWS>
   static INLINE auto packed_tile(Index rows, std::integer_sequence<int, ROWS...>) {
     static constexpr decltype(&tile<1, 1, false>) TILES[] = {tile<ROWS + 1, TILE_VECTORS, true>...};
@@ -55,6 +56,19 @@ struct Linear {
     copy_rows(rows, width, whole, PANEL, out, out_row);
   }
 
+  // The part of W that the tiles ask for while they work on this one.
+  Prefetch upcoming(Index column, Index span, Index first, Index depth) const {
+    auto part = [&](Index output, Index input) {
+      return Prefetch(weights + (output * inputs + input), span, depth, inputs);
+    };
+    if (rows > 8 * FEW_ROWS) return {};  // it would be evicted again before its use
+    if (rows > FEW_ROWS) return first + depth < inputs ? part(column, first + depth) : part(column + span, 0);
+    Prefetch next = part(column + span, first);
+    const Index turns = pieces_of(rows, TILE_ROWS) * (depth / TURN);
+    while (next.left > turns) next.next();  // what the tiles would not get to
+    return next;
+  }
+
   // The outputs from `begin` on.
   void in_panels(Index begin) const {
     const bool few = rows <= FEW_ROWS;
@@ -67,22 +81,20 @@ struct Linear {
       const Index columns = least(span, outputs - column);
       for (Index first = 0; first < inputs; first += step) {
         const Index depth = least(step, inputs - first);
-        Prefetch ahead;
-        if (few) {
-          ahead = {weights + ((column + PANEL) * inputs + first), PANEL, depth, inputs};
-          while (ahead.left > pieces_of(rows, TILE_ROWS) * (depth / TURN)) ahead.next();  // what the tiles cannot
-        }
+        Prefetch next_w = upcoming(column, span, first, depth);
         for (Index j = 0; j < columns; j += PANEL)
           transpose(least(PANEL, columns - j), depth, weights + ((column + j) * inputs + first), inputs,
                     packed + j * depth, PANEL);
         for (Index row = 0, taken; row < rows; row += taken) {
           taken = next_share(rows - row, TILE_ROWS);
           const float* const a = x + row * inputs + first;
-          if (!few) ahead = {a + taken * inputs, TILE_ROWS, depth, inputs};
+          Prefetch next_x(a + taken * inputs, few ? 0 : TILE_ROWS, depth, inputs);
           for (Index j = 0; j < columns; j += PANEL) {
             const Operands of{a, inputs, 1, packed + j * depth, PANEL, y + row * y_row + column + j, y_row, first > 0};
-            if (j + PANEL > columns) ragged_tile(taken, columns - j, depth, of);
-            else packed_tile(taken, std::make_integer_sequence<int, TILE_ROWS>{})(depth, of, &ahead);
+            if (j + PANEL > columns)
+              ragged_tile(taken, columns - j, depth, of);
+            else
+              packed_tile(taken, TileHeights{})(depth, of, next_x.left ? &next_x : &next_w);
           }
         }
       }
@@ -92,8 +104,9 @@ struct Linear {
   void run() const {
     Index done = 0;
     if (rows <= FEWEST_ROWS && !weights.bf16 && inputs % 4 == 0) {
-      static constexpr void (Linear::*BY_ROWS[FEWEST_ROWS])(Index) const = {
-          &Linear::unpacked<1>, &Linear::unpacked<2>, &Linear::unpacked<3>, &Linear::unpacked<4>};
+      using Kernel = void (Linear::*)(Index) const;
+      static constexpr Kernel BY_ROWS[FEWEST_ROWS] = {&Linear::unpacked<1>, &Linear::unpacked<2>, &Linear::unpacked<3>,
+                                                      &Linear::unpacked<4>};
       for (; done + LANES <= outputs; done += LANES) (this->*BY_ROWS[rows - 1])(done);
     }
     if (done < outputs) in_panels(done);
@@ -108,7 +121,7 @@ struct Weight {
 
 // Through `count` weights, their outputs side by side. Only they may be bf16. No dim is 0.
 EXPORTED void linear(const float* x, const Weight* weights, Index count, float* y, Index rows, Index inputs, Index bf16,
-                       Index threads) {
+                     Index threads) {
   Index outputs = 0, panels = 0;
   for (Index i = 0; i < count; i++) outputs += weights[i].outputs, panels += pieces_of(weights[i].outputs, PANEL);
   // Each task packs its own part of W, so the threads share out the outputs first, and rows only where they are many.
@@ -123,9 +136,9 @@ EXPORTED void linear(const float* x, const Weight* weights, Index count, float* 
     Index left = panels * (task / down) / across * PANEL, right = panels * (task / down + 1) / across * PANEL;
     for (Index i = 0, offset = 0; i < count; offset += weights[i++].outputs) {
       const Index begin = most(left, 0), end = least(right, weights[i].outputs);
-      if (begin < end)
-        Linear{x + top * inputs, Array(weights[i].data, bf16) + begin * inputs, y + top * outputs + offset + begin,
-               bottom - top, end - begin, inputs, outputs}.run();
+      const Array part = Array(weights[i].data, bf16) + begin * inputs;
+      float* const out = y + top * outputs + offset + begin;
+      if (begin < end) Linear{x + top * inputs, part, out, bottom - top, end - begin, inputs, outputs}.run();
       left -= round_up(weights[i].outputs, PANEL), right -= round_up(weights[i].outputs, PANEL);
     }
   });

@@ -18,8 +18,10 @@ struct Array {
 
   float get(Index at) const { return bf16 ? ((Vector)(Bits{halves()[at]} << 16))[0] : floats()[at]; }
   void set(Index at, float value) const {
-    if (bf16) halves()[at] = ((Bits)to_bf16(splat(value)))[0] >> 16;
-    else floats()[at] = value;
+    if (bf16)
+      halves()[at] = ((Bits)to_bf16(splat(value)))[0] >> 16;
+    else
+      floats()[at] = value;
   }
 };
 
@@ -38,8 +40,8 @@ class Scratch {
 };
 
 // Copy [rows, columns], of which at most one side is bf16. Rows of fp32 can be `padded` with zeros to whole vectors.
-OUT_OF_LINE inline void copy_rows(
-    Index rows, Index columns, Array from, Index from_row, Array to, Index to_row, bool padded = false) {
+OUT_OF_LINE inline void copy_rows(Index rows, Index columns, Array from, Index from_row, Array to, Index to_row,
+                                  bool padded = false) {
   const Index whole = columns / LANES * LANES;
   for (; rows; rows--, from = from + from_row, to = to + to_row) {
     if (from.bf16) {
@@ -75,9 +77,13 @@ class Rows {
 
  protected:
   Rows(Array tensor, Index rows, Index columns, Index tensor_row)
-      : tensor(tensor), rows(rows), columns(columns), tensor_row(tensor_row),
+      : tensor(tensor),
+        rows(rows),
+        columns(columns),
+        tensor_row(tensor_row),
         copy(tensor.bf16 || columns % LANES ? rows * round_up(columns, LANES) : 0),
-        data(copy ? copy : tensor.floats()), stride(copy ? round_up(columns, LANES) : tensor_row) {}
+        data(copy ? copy : tensor.floats()),
+        stride(copy ? round_up(columns, LANES) : tensor_row) {}
   void read() const {
     if (copy) copy_rows(rows, columns, tensor, tensor_row, data, stride, true);
   }
@@ -87,7 +93,9 @@ class Rows {
 };
 
 struct Input : Rows {
-  Input(Array tensor, Index rows, Index columns, Index tensor_row = 0) : Rows(tensor, rows, columns, tensor_row) { read(); }
+  Input(Array tensor, Index rows, Index columns, Index tensor_row = 0) : Rows(tensor, rows, columns, tensor_row) {
+    read();
+  }
 };
 
 // What is written here has reached the tensor once this goes out of scope.

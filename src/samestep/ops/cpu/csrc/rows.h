@@ -6,6 +6,9 @@
 
 constexpr Index NORM_ROWS = 64;  // at most, in one call of the functions below
 
+// Rows that stay in the first-level cache together.
+inline Index run_of(Index width) { return most(4, least(NORM_ROWS, 2048 / most(1, width))); }
+
 // Call `each(first, count)` for runs of rows. The runs are fixed, so that sums over them are too.
 template <class Each>
 void for_each_run(Index rows, Index width, Index run, Index threads, Each each) {
@@ -34,8 +37,8 @@ OUT_OF_LINE inline void inverse_rms(Index rows, Index width, const float* x, Ind
 }
 
 // `grad`, `x` and `grad_x`, which may be `grad`, are padded rows without gaps. Adds to `grad_gain`.
-OUT_OF_LINE inline void normalise_backward(Index rows, Index width, const float* grad, const float* x, const float* gain,
-                                           const float* scales, float* grad_x, float* grad_gain) {
+OUT_OF_LINE inline void normalise_backward(Index rows, Index width, const float* grad, const float* x,
+                                           const float* gain, const float* scales, float* grad_x, float* grad_gain) {
   const Index padded = round_up(width, LANES);
   float removed[NORM_ROWS];
   for (Index i = 0, at = 0; i < rows; i++) {
@@ -55,11 +58,9 @@ OUT_OF_LINE inline void normalise_backward(Index rows, Index width, const float*
   }
 }
 
-inline Index norm_run(Index width) { return most(4, least(NORM_ROWS, 2048 / width)); }
-
 EXPORTED void rms_norm(void* x, void* gain, void* out, Index rows, Index width, double eps, Index bf16, Index threads) {
   const Input gains(Array(gain, bf16), 1, width);
-  for_each_run(rows, width, norm_run(width), threads, [=, gain = gains[0]](Index first, Index count) {
+  for_each_run(rows, width, run_of(width), threads, [=, gain = gains[0]](Index first, Index count) {
     const Input in(Array(x, bf16) + first * width, count, width, width);
     const Output result(Array(out, bf16) + first * width, count, width, width);
     float scales[NORM_ROWS];
@@ -72,9 +73,9 @@ EXPORTED void rms_norm(void* x, void* gain, void* out, Index rows, Index width, 
   });
 }
 
-EXPORTED void rms_norm_backward(void* grad, void* x, void* gain, void* grad_x, void* grad_gain, Index rows,
-                                  Index width, double eps, Index bf16, Index threads) {
-  const Index padded = round_up(width, LANES), run = norm_run(width), runs = pieces_of(rows, run);
+EXPORTED void rms_norm_backward(void* grad, void* x, void* gain, void* grad_x, void* grad_gain, Index rows, Index width,
+                                double eps, Index bf16, Index threads) {
+  const Index padded = round_up(width, LANES), run = run_of(width), runs = pieces_of(rows, run);
   const Input gains(Array(gain, bf16), 1, width);
   const Scratch partial(runs * padded);
   for_each_run(rows, width, run, threads, [&](Index first, Index count) {
@@ -96,7 +97,7 @@ INLINE Vector sigmoid(Vector x) {
 
 // Each row of `both` is the gate's `width` outputs and then the up projection's.
 EXPORTED void swiglu(void* both, void* out, Index rows, Index width, Index bf16, Index threads) {
-  for_each_run(rows, width, pieces_of(2048, width), threads, [=](Index first, Index count) {
+  for_each_run(rows, width, run_of(width), threads, [=](Index first, Index count) {
     const Input halves(Array(both, bf16) + 2 * first * width, 2 * count, width, width);
     const Output result(Array(out, bf16) + first * width, count, width, width);
     for (Index i = 0, n = width; i < count; i++) {
@@ -107,8 +108,9 @@ EXPORTED void swiglu(void* both, void* out, Index rows, Index width, Index bf16,
   });
 }
 
-EXPORTED void swiglu_backward(void* grad, void* both, void* grad_both, Index rows, Index width, Index bf16, Index threads) {
-  for_each_run(rows, width, pieces_of(2048, width), threads, [=](Index first, Index count) {
+EXPORTED void swiglu_backward(void* grad, void* both, void* grad_both, Index rows, Index width, Index bf16,
+                              Index threads) {
+  for_each_run(rows, width, run_of(width), threads, [=](Index first, Index count) {
     const Input halves(Array(both, bf16) + 2 * first * width, 2 * count, width, width);
     const Input incoming(Array(grad, bf16) + first * width, count, width, width);
     const Output result(Array(grad_both, bf16) + 2 * first * width, 2 * count, width, width);
@@ -137,7 +139,7 @@ INLINE float largest_in(const float* x, Index count) {
 // Fills `facts`, [3, rows]: each row's top logit, the log of its sum of exp((logit - top) × scale), and the log-prob of
 // its target, which is 0 if the target is not one of these `ids`.
 EXPORTED void log_probs(void* logits, const Index* targets, float* facts, Index rows, Index ids, double scale,
-                          Index bf16, Index threads) {
+                        Index bf16, Index threads) {
   for_each_run(rows, ids, 1, threads, [=](Index row, Index) {
     const Array x = Array(logits, bf16) + row * ids;
     const float factor = scale;
@@ -163,7 +165,7 @@ EXPORTED void log_probs(void* logits, const Index* targets, float* facts, Index 
 
 // The gradient of the sum of weight × log-prob, from the first two rows of `facts`. `out` may be `logits`.
 EXPORTED void log_probs_backward(void* logits, const Index* targets, const float* facts, const float* weights,
-                                   void* out, Index rows, Index ids, double scale, Index bf16, Index threads) {
+                                 void* out, Index rows, Index ids, double scale, Index bf16, Index threads) {
   for_each_run(rows, ids, 1, threads, [=](Index row, Index) {
     const Array x = Array(logits, bf16) + row * ids, grad = Array(out, bf16) + row * ids;
     const float top = facts[row], log_total = facts[rows + row], factor = scale, weight = -weights[row] * factor;
@@ -176,7 +178,8 @@ EXPORTED void log_probs_backward(void* logits, const Index* targets, const float
       const Output result(grad + first, 1, count);
       const float* const from = run[0];
       float* const to = result[0];
-      for (Index j = 0; j < count; j += LANES) store(to + j, exponential((load(from + j) - top) * factor - log_total) * weight);
+      for (Index j = 0; j < count; j += LANES)
+        store(to + j, exponential((load(from + j) - top) * factor - log_total) * weight);
     }
     if (here) grad.set(target, std::expm1(log_prob) * weight);  // p - 1 would be all rounding near 1
   });

@@ -20,9 +20,10 @@ void for_each_task(Index count, Index threads, Task task) {
   } queue{task, count, 0};
   auto work = [](void* shared) {
     Queue& queue = *(Queue*)shared;
-    for (Index index; (index = __atomic_fetch_add(&queue.next, 1, __ATOMIC_RELAXED)) < queue.count;)
-      queue.task(index);
+    for (Index index; (index = __atomic_fetch_add(&queue.next, 1, __ATOMIC_RELAXED)) < queue.count;) queue.task(index);
   };
-  if (threads > 1 && count > 1) run_on_team(work, &queue, threads, 0);
-  else work(&queue);
+  if (threads > 1 && count > 1)
+    run_on_team(work, &queue, threads, 0);
+  else
+    work(&queue);
 }

@@ -23,7 +23,10 @@ struct Prefetch {
 
   Prefetch() = default;
   Prefetch(Array start, Index rows, Index columns, Index stride)
-      : line(start.data), rows(rows), stride(stride * start.bytes()), left(rows * pieces_of(columns * start.bytes(), 64)) {}
+      : line(start.data),
+        rows(rows),
+        stride(stride * start.bytes()),
+        left(rows * pieces_of(columns * start.bytes(), 64)) {}
 
   INLINE void next() {
     if (!left) return;
@@ -103,8 +106,10 @@ INLINE void load_columns(const float* from, Index stride, Vector (&columns)[4]) 
   Vector quads[4];
   UNROLLED for (int i = 0; i < 4; i++) quads[i] = load_quads(from + i * stride, 4 * stride);
   UNROLLED for (int i = 0; i < 4; i += 2) {
-    const Vector upper = i ? pick<2, 6, 3, 7>(quads[0], quads[1], Lanes{}) : pick<0, 4, 1, 5>(quads[0], quads[1], Lanes{});
-    const Vector lower = i ? pick<2, 6, 3, 7>(quads[2], quads[3], Lanes{}) : pick<0, 4, 1, 5>(quads[2], quads[3], Lanes{});
+    const Vector upper =
+        i ? pick<2, 6, 3, 7>(quads[0], quads[1], Lanes{}) : pick<0, 4, 1, 5>(quads[0], quads[1], Lanes{});
+    const Vector lower =
+        i ? pick<2, 6, 3, 7>(quads[2], quads[3], Lanes{}) : pick<0, 4, 1, 5>(quads[2], quads[3], Lanes{});
     columns[i] = pick<0, 1, 4, 5>(upper, lower, Lanes{});
     columns[i + 1] = pick<2, 3, 6, 7>(upper, lower, Lanes{});
   }
@@ -129,8 +134,7 @@ OUT_OF_LINE inline void transpose(Index rows, Index columns, Array from, Index f
       for (Index left = count; left > 0; left -= 4, in += 4, out += 4 * to_row) {
         Vector turned[4];
         load_columns(in, stride, turned);
-        UNROLLED for (int j = 0; j < 4; j++)
-          if (j < left) store(out + j * to_row, turned[j]);
+        UNROLLED for (int j = 0; j < 4; j++) if (j < left) store(out + j * to_row, turned[j]);
       }
     }
   }

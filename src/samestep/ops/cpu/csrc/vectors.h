@@ -125,14 +125,18 @@ INLINE Vector exchanged(Vector v, std::integer_sequence<int, LANE...>) {
 
 template <int BIT = LANES / 2>
 INLINE float sum_of(Vector v) {
-  if constexpr (BIT == 0) return v[0];
-  else return sum_of<BIT / 2>(v + exchanged<BIT>(v, Lanes{}));
+  if constexpr (BIT == 0)
+    return v[0];
+  else
+    return sum_of<BIT / 2>(v + exchanged<BIT>(v, Lanes{}));
 }
 
 template <int BIT = LANES / 2>
 INLINE float largest_of(Vector v) {
-  if constexpr (BIT == 0) return v[0];
-  else return largest_of<BIT / 2>(larger(v, exchanged<BIT>(v, Lanes{})));
+  if constexpr (BIT == 0)
+    return v[0];
+  else
+    return largest_of<BIT / 2>(larger(v, exchanged<BIT>(v, Lanes{})));
 }
 
 template <int... LANE>
