@@ -1,6 +1,6 @@
 """The CPU kernels, in training and in decoding. It prints a table, and takes about four minutes on two cores.
 
-    python benchmarks/kernels.py tinyshakespeare.txt [ROW ...] [--before CHECKOUT] [--gguf FILE] [--llama-bench PROGRAM]
+    python benchmarks/cpu_kernels.py tinyshakespeare.txt [ROW ...] [--before CHECKOUT] [--gguf FILE]
 
 --before is a checkout of an earlier commit, which the rows `medium` and `lora` need. --gguf is SmolLM2-135M in fp32, as
 llama.cpp's converter writes it. Contenders take turns, and a ratio is the median over the rounds.
@@ -167,7 +167,7 @@ if __name__ == "__main__":
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; default: all")
     parser.add_argument("--before", type=Path)
     parser.add_argument("--gguf")
-    parser.add_argument("--llama-bench", default="llama-bench")
+    parser.add_argument("--llama-bench", default="llama-bench", help="llama.cpp's benchmark program")
     parser.add_argument("--rounds", type=int, help="instead of each row's own number")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
@@ -175,7 +175,11 @@ if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
     platform = hardware.describe(torch.device("cpu"))
     print(f"{platform['device']}, {hardware.cores()} cores, torch {platform['torch']}")
-    table = [row for name in options.rows or ROWS for row in ROWS[name](options)]
+    table = []
+    for name in options.rows or ROWS:
+        for measure, figure in ROWS[name](options):
+            print(f"{measure}: {figure}")
+            table.append((measure, figure))
     print(
         "\n| Measure | Result |\n|---|---|",
         *(f"| {measure} | {figure} |" for measure, figure in table),
