@@ -55,7 +55,7 @@ def ours(spec: RunSpec) -> None:
     with connect_for(spec) as mesh:
         idle = memory("VmRSS")
         trainer = Trainer(spec, mesh)
-        trainer.initialise()
+        trainer.start()
         serve(mesh, trainer.step, idle)
 
 
@@ -63,8 +63,8 @@ def passes(spec: RunSpec) -> None:
     """Our forward and backward passes with no exchange and no update: the least that a step can take."""
     with connect_for(spec) as mesh:
         trainer = Trainer(spec, mesh)
-        trainer.initialise()
-        serve(mesh, lambda: (trainer.accumulate(1), mesh.world.barrier()))
+        trainer.start()
+        serve(mesh, lambda: (trainer.engine.accumulate(1), mesh.world.barrier()))
 
 
 def plain(spec: RunSpec) -> None:

@@ -89,7 +89,7 @@ def profile(options: argparse.Namespace) -> Rows:
     spec = resolve_run(Request(SMALL | FP32 | {"ranks": 1, "device": "cpu", "corpus": [options.corpus]}))
     with connect_for(spec) as mesh:
         trainer = Trainer(spec, mesh)
-        trainer.initialise()
+        trainer.start()
         trainer.step()
         seconds.clear()
         watch(trainer, "step", "step")

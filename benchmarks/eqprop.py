@@ -16,7 +16,8 @@ from pathlib import Path
 import torch
 
 from samestep.config.file import read_config
-from samestep.engine.objective import MicroBatch
+from samestep.data.micro_batches import MicroBatch
+from samestep.engine.tensors import to_device
 from samestep.eqprop.config import EqpropConfig
 from samestep.eqprop.transformer.model import EquilibriumTransformer
 from samestep.eqprop.transformer.objective import TransformerObjective
@@ -146,7 +147,10 @@ def main() -> None:
 
     trainer, own = Trainer(spec, Mesh(torch.device("cpu"))), config_in(args.run / "config.toml")
     steps = [
-        [trainer.micro_batch(saved.step + ahead, index).to(device) for index in range(spec.micro_batches)]
+        [
+            to_device(trainer.batches.load(saved.step + ahead, index), device)
+            for index in range(spec.micro_batches)
+        ]
         for ahead in range(1, args.batches + 1)
     ]
     print(

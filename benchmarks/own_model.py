@@ -33,12 +33,12 @@ class Net(plain_gpt.Gpt):
 def race(spec: RunSpec, rounds: int) -> dict[str, list[float]]:
     with connect_for(spec) as mesh:
         trainer = Trainer(spec, mesh)
-        trainer.initialise()
+        trainer.start()
         model = nn.parallel.DistributedDataParallel(Net(VOCAB), gradient_as_bucket_view=True)
         optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
 
         def ddp_step() -> None:
-            batch = trainer.micro_batch(trainer.steps_done, mesh.rank)
+            batch = trainer.batches.load(trainer.steps_done, mesh.rank)
             with torch.autocast("cpu", enabled=spec.config.kernels.bf16):
                 loss = F.cross_entropy(model(batch.inputs).flatten(0, 1), batch.targets.flatten())
             loss.backward()

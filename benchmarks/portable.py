@@ -55,7 +55,7 @@ def step_times(specs: dict[str, RunSpec], turns: int, clock: Callable[[], float]
     with connect_for(next(iter(specs.values()))) as mesh:
         trainers = {name: Trainer(spec, mesh) for name, spec in specs.items()}
         for trainer in trainers.values():
-            trainer.initialise()
+            trainer.start()
         compare(baseline | {name: trainer.step for name, trainer in trainers.items()}, turns, clock)
 
 
@@ -86,7 +86,7 @@ def loss(corpus: Path, preset: str, seed: int) -> None:
     ]
     with connect_for(specs[0]) as mesh:
         trainers, losses = [Trainer(spec, mesh) for spec in specs], []
-        trainers[0].initialise()
+        trainers[0].start()
         trainers[1].weights.master.copy_(trainers[0].weights.master)
         trainers[1].weights.publish()
         for name, trainer in zip(("portable", "fp32"), trainers, strict=True):

@@ -84,7 +84,7 @@ def mixture_cost(folder: Path) -> tuple[float, float]:
     rows, times = (time.process_time() - began) / steps, []
     with connect_for(spec) as mesh:
         trainer = Trainer(spec, mesh)
-        trainer.initialise()
+        trainer.start()
         for _ in range(30):
             began = time.process_time()
             trainer.step()

@@ -30,16 +30,17 @@ def train_and_time(folder: Path, flags: list[str]) -> None:
     plain = trainer.step
 
     def step(self, *args):
-        hook, waited = getattr(self, "before_update", None), []
+        saving = self.engine.callbacks[0] if hasattr(self, "engine") else self  # as in an earlier commit
+        hook, waited = getattr(saving, "before_update", None), []
 
-        def timed_hook():
+        def timed_hook(*args):
             began = time.perf_counter()
-            hook()
+            hook(*args)
             waited.append(time.perf_counter() - began)
 
-        self.before_update, began = timed_hook, time.perf_counter()
+        saving.before_update, began = timed_hook, time.perf_counter()
         result = plain(self, *args)
-        self.before_update = hook
+        saving.before_update = hook
         if self.mesh.rank == 0:
             with (folder / "times").open("a") as log:
                 print(json.dumps([began, time.perf_counter(), sum(waited)]), file=log)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import torchmetrics
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
 from stepper.support import in_a_group, network, samples
@@ -17,7 +17,10 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 from samestep import RunError, UsageError, weights_sha256
+from samestep.engine import guards
 from samestep.lightning import Strategy
+
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
 
 
 class Rows(Logger):
@@ -137,6 +140,14 @@ class OwnBackward(Classifier):
         loss.backward(retain_graph=True)
 
 
+class WarmsUp(Classifier):
+    calls = 0
+
+    def training_step(self, batch, batch_idx):
+        self.calls += 1
+        return self.layers(batch[0]).mean() * min(1, self.calls / 20)
+
+
 class Mixes(Classifier):
     def on_train_batch_start(self, batch, batch_idx):
         batch[0].mul_(0.5)
@@ -148,6 +159,7 @@ class Mixes(Classifier):
         ({"accumulate_grad_batches": 2}, "accumulate_grad_batches counts per device"),
         ({"kind": Manual, "gradient_clip_val": None}, "automatic_optimization=False"),
         ({"kind": OwnBackward}, "overrides backward"),
+        ({"kind": WarmsUp}, "the same micro-batch gave a loss of"),
         ({"kind": Mixes}, "on_train_batch_start changed the batch"),
         ({"loader": [DataLoader(samples())] * 2}, "takes one DataLoader"),
         (
@@ -162,34 +174,119 @@ def test_settings_that_cannot_be_exact_are_refused(tmp_path, options, message):
         in_a_group(1, fit, tmp_path, **options)
 
 
-def test_a_resume_with_another_batch_is_refused(tmp_path):
+def test_a_resume_with_another_batch_or_other_data_is_refused(tmp_path):
     in_a_group(1, fit, tmp_path, max_steps=1)
     with pytest.raises(UsageError, match="batch was 10, now 8"):
         in_a_group(1, fit, tmp_path, batch=8, resume=tmp_path / "step=1.ckpt")
+    (data := samples()).tensors[1][7] += 1
+    with pytest.raises(UsageError, match="the data has changed"):
+        in_a_group(1, fit, tmp_path, loader=DataLoader(data, shuffle=True), resume=tmp_path / "step=1.ckpt")
 
 
 class Plateau(Classifier):
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), 0.05)
-        self.schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
-        return {"optimizer": optimizer, "lr_scheduler": self.schedule, "monitor": "val_loss"}
+        # No epoch is good enough, so each after the first halves the rate.
+        schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(
+            optimizer, factor=0.5, patience=0, threshold=0.9
+        )
+        return {"optimizer": optimizer, "lr_scheduler": schedule, "monitor": "val_loss"}
 
-    def on_train_end(self):
-        self.logger.rows.append(self.schedule.last_epoch)
+
+def test_a_resume_takes_the_plateau_step_that_came_after_the_checkpoint(tmp_path):
+    def run(resume=None):
+        saving = ModelCheckpoint(tmp_path / str(resume), "{epoch}", save_top_k=-1)
+        return fit(tmp_path, kind=Plateau, resume=resume and tmp_path / "None" / resume, callbacks=[saving])[
+            0
+        ]
+
+    assert in_a_group(1, run) == in_a_group(2, run, "epoch=1.ckpt")
 
 
-def test_a_resume_that_loses_a_plateau_step_warns(tmp_path):
+class Growing(Classifier):
+    def train_dataloader(self):
+        return DataLoader(torch.arange([8, 24, 14][self.current_epoch]), shuffle=True)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch
+
+    def training_step(self, batch, batch_idx):
+        SEEN.extend((self.current_epoch, index) for index in batch.tolist())
+        return self.layers(batch[:, None].expand(-1, 4) / 24).square().mean()
+
+
+SEEN = []
+
+
+def test_epochs_of_unlike_length_each_see_every_sample_once(tmp_path):
+    def run(resume=None):
+        model, saving = (
+            Growing(True),
+            ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1),
+        )
+        options = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1, "limit_val_batches": 0, **QUIET}
+        trainer = lightning.Trainer(
+            strategy=Strategy(4, 2), devices=dist.get_world_size(), callbacks=[saving], **options
+        )
+        trainer.fit(model, ckpt_path=resume)
+        everyones = [None] * dist.get_world_size()
+        dist.all_gather_object(everyones, SEEN)
+        return weights_sha256(model), sorted(each for theirs in everyones for each in theirs)
+
+    weights, seen = in_a_group(2, run)
+    assert seen == [(epoch, index) for epoch, size in enumerate([8, 24, 14]) for index in range(size)]
+    for step in (2, 5):  # one ends an epoch, and the other is within one
+        assert in_a_group(1, run, tmp_path / f"step={step}.ckpt")[0] == weights
+
+
+class Measured(Classifier):
+    def __init__(self, noisy):
+        super().__init__(noisy)
+        self.accuracy, self.area = (
+            torchmetrics.Accuracy("multiclass", num_classes=3),
+            torchmetrics.AUROC("binary"),
+        )
+
+    def training_step(self, batch, batch_idx):
+        logits = self.layers(batch[0])
+        self.accuracy(logits, batch[1])
+        self.area(logits[:, 0].sigmoid(), target=batch[1] == 0)
+        self.log_dict({"accuracy": self.accuracy, "area": self.area}, on_step=True)
+        return {"loss": (loss := F.cross_entropy(logits, batch[1])), "twice": 2 * loss.detach()}
+
+
+@pytest.mark.parametrize("forks", [True, False])
+def test_a_metric_logged_at_each_step_is_the_whole_batchs(tmp_path, monkeypatch, forks):
+    monkeypatch.setattr(guards, "can_fork", lambda device: forks)
+    options = {"kind": Measured, "noisy": False, "max_epochs": 1}
+    ours, stock = (
+        in_a_group(3, fit, tmp_path, **options)[1],
+        in_a_group(1, fit, tmp_path, stock="auto", **options)[1],
+    )
+    assert len({row.get("accuracy") for row in stock}) > 2
+    for mine, theirs in zip(ours, stock, strict=True):
+        assert mine == pytest.approx(theirs, rel=1e-5)
+
+
+class Normalised(Classifier):
+    def __init__(self, noisy):
+        super().__init__(noisy)
+        self.layers = nn.Sequential(nn.BatchNorm1d(4), self.layers)
+
+    def on_fit_end(self):
+        self.logger.rows.append(self.layers[0].running_mean.tolist())
+
+
+def test_stochastic_weight_averaging_measures_batch_norm_on_all_samples(tmp_path):
     def run():
-        options = {
-            "kind": Plateau,
-            "max_epochs": 2,
-            "callbacks": [ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)],
-        }
-        straight = fit(tmp_path, **options)[1][-1]
-        with pytest.warns(RuntimeWarning, match="steps ReduceLROnPlateau after"):
-            return straight, fit(tmp_path, resume=tmp_path / "epoch=0.ckpt", **options)[1][-1]
+        averaging = StochasticWeightAveraging(0.01, swa_epoch_start=1, annealing_epochs=1)
+        options = {"loader": DataLoader(samples(18)), "callbacks": [averaging], "enable_checkpointing": False}
+        weights, rows = fit(tmp_path, False, Normalised, batch=6, **options)
+        return weights, rows[-1]
 
-    assert in_a_group(1, run) == (2, 1)
+    weights, mean = in_a_group(1, run)
+    assert mean == pytest.approx(samples(18)[:][0].mean(0).tolist(), abs=1e-6)
+    assert in_a_group(2, run) == (weights, mean)
 
 
 class Parts(Classifier):

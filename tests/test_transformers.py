@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import sys
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # before the hub is imported: TRL reports its use otherwise
@@ -17,7 +18,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from samestep import RunError, UsageError, weights_sha256
-from samestep.transformers import SFTTrainer, Trainer
+from samestep.transformers import Trainer
+from samestep.trl import SFTTrainer
 
 TIMINGS = ("runtime", "per_second", "preparation_time", "flos")
 
@@ -221,3 +223,40 @@ def test_ranks_that_have_parted_are_not_saved(tmp_path):
     with pytest.raises(RunError, match=r"differs between ranks 0 and 1\. Callbacks"):
         in_a_group(2, train, tmp_path, callbacks=[OnFirstRankOnly])
     assert not [*tmp_path.iterdir()]
+
+
+def test_grouping_by_length_gives_the_stock_trainers_rows_with_any_micro_batch(tmp_path):
+    def losses(kind, micro_batch, **batch):
+        data = [{"input_ids": row["labels"][row["labels"] >= 0]} for row in rows(72)]
+
+        def pad(rows):
+            ids = torch.nn.utils.rnn.pad_sequence([row["input_ids"] for row in rows], True, -100)
+            return {"input_ids": ids.clamp(min=0), "labels": ids}
+
+        options = {"train_sampling_strategy": "group_by_length", "eval_strategy": "no", "save_strategy": "no"}
+        args = arguments(tmp_path, per_device_train_batch_size=micro_batch, **options)
+        trainer = kind(llama(0.0), args, pad, data, **batch)
+        trainer.train()
+        return [row["loss"] for row in outcome(trainer)[1]]
+
+    stock = in_a_group(1, losses, transformers.Trainer, 8)
+    for micro_batch in (2, 4):
+        assert in_a_group(1, losses, Trainer, micro_batch, batch=8) == pytest.approx(stock, rel=2e-4)
+
+
+def test_a_resume_on_another_frozen_base_is_refused(tmp_path):
+    def on_another_base(dropout):
+        (model := lora(dropout)).get_input_embeddings().weight[3] += 1
+        return model
+
+    in_a_group(1, train, tmp_path, lora, max_steps=2)
+    with pytest.raises(
+        UsageError, match=r"the frozen weight \S+embed_tokens.weight is not what that run had"
+    ):
+        in_a_group(1, train, tmp_path, on_another_base, resume=tmp_path / "checkpoint-2")
+
+
+def test_a_trainer_that_lacks_a_method_that_we_override_is_refused_at_import(monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_inner_training_loop")
+    with pytest.raises(ImportError, match="has no _inner_training_loop"):
+        runpy.run_path(sys.modules[Trainer.__module__].__file__)

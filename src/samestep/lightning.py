@@ -7,6 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -15,14 +16,22 @@ from torch.utils.data import DistributedSampler
 from torchmetrics import Metric
 
 from samestep.engine import noise
+from samestep.engine.tensors import copy_from_first
 from samestep.errors import UsageError
+from samestep.objectives.function import number
 from samestep.stepper import checks
-from samestep.stepper.dropin import LoaderStepper, marks_of
+from samestep.stepper.dropin import LoaderStepper, marks_of, require_private_names, with_frozen
 from samestep.stepper.lightning_log import StepLog
 from samestep.stepper.ranks import join, warn, whole_number
-from samestep.stepper.tensors import copy_from_first, state_of
+from samestep.stepper.tensors import state_of
+from samestep.upgrade import stepper as upgrade
 
 RECORD = "samestep"  # a key in each checkpoint
+
+require_private_names(
+    "lightning", DDPStrategy, "configure_ddp", "process_dataloader", "training_step", "backward"
+)
+require_private_names("lightning", LightningModule, "_on_before_batch_transfer")
 
 
 class Strategy(DDPStrategy):
@@ -36,11 +45,18 @@ class Strategy(DDPStrategy):
         micro_batch: Samples in one call of `training_step`.
         seed: Decides the order of the samples, and all noise. The default is `seed_everything`'s, or 0.
         threads: CPU threads for each rank. They affect the bits.
+        allow_changed_data: Resume although the samples are not those of the checkpoint's run.
         options: As for `DDPStrategy`, such as `start_method` and `timeout`.
     """
 
     def __init__(
-        self, batch: int, micro_batch: int, seed: int | None = None, threads: int = 1, **options: Any
+        self,
+        batch: int,
+        micro_batch: int,
+        seed: int | None = None,
+        threads: int = 1,
+        allow_changed_data: bool = False,
+        **options: Any,
     ) -> None:
         if refused := [name for name in options if name.startswith(("ddp_comm", "model_averaging"))]:
             raise UsageError(f"{refused[0]} changes how DDP adds gradients, and samestep adds them itself")
@@ -50,7 +66,9 @@ class Strategy(DDPStrategy):
             whole_number("micro_batch", micro_batch, 1),
         )
         self.seed, self.threads = seed, whole_number("threads", threads, 1)
+        self.allow_changed_data = allow_changed_data
         self._stepper: Any = None
+        self._log: Any = None
         self._record: dict[str, Any] | None = None
         self._resumed: tuple[Any, Any] | None = None  # the loaded checkpoint's record, and its path
         self._gradients: list[tuple[Tensor, Tensor | None]] = []
@@ -98,16 +116,20 @@ class Strategy(DDPStrategy):
                     "remove the DistributedSampler: every rank evaluates all samples, to be exact"
                 )
             return dataloader
+        self._log = StepLog(self._module)
         self._stepper = LoaderStepper(
             self._module,
             dataloader,
+            lambda: [self._log],
             batch=self.batch,
             micro_batch=self.micro_batch,
             seed=self._seed(),
             scaler=getattr(self.precision_plugin, "scaler", None),
             **self._options(),
         )
-        self._record = self._stepper.record()
+        self._record = self._stepper.record(
+            same_data=not self._module.trainer.reload_dataloaders_every_n_epochs
+        )
         return _Clock(self, dataloader)
 
     def on_train_start(self) -> None:
@@ -117,16 +139,28 @@ class Strategy(DDPStrategy):
                 "training takes one DataLoader, so that a step has one batch. Join them in one dataset"
             )
         if self._resumed:
-            self._stepper.require_same_run(*self._resumed)
-            trainer = self._module.trainer
-            plateau = any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)
-            if plateau and trainer.fit_loop.epoch_loop.batch_progress.is_last_batch:
-                warn(
-                    self._joined,
-                    "Lightning steps ReduceLROnPlateau after an epoch's checkpoints are written, so this run may "
-                    "lack that step and part from a straight run",
-                )
-            _close_finished_epoch(trainer.fit_loop)
+            saved, path = self._resumed
+            self._stepper.require_same_run(saved, self._record, path, self.allow_changed_data)
+            self._catch_up_on_plateau(saved or {})
+            _close_finished_epoch(self._module.trainer.fit_loop)
+
+    def _catch_up_on_plateau(self, saved: Mapping[str, Any]) -> None:
+        """Take the step of ReduceLROnPlateau that a straight run took after writing the checkpoint."""
+        trainer = self._module.trainer
+        loop = trainer.fit_loop.epoch_loop
+        if not _plateau_monitors(trainer) or not loop.batch_progress.is_last_batch:
+            return
+        if "plateau" not in saved:
+            warn(
+                self._joined,
+                "this checkpoint was written before its epoch's metrics were final, so the run may lack a step of "
+                "ReduceLROnPlateau and part from a straight run. Save at the end of an epoch to avoid that",
+            )
+        elif saved["plateau"]:
+            trainer.callback_metrics.update(
+                {name: torch.tensor(value, dtype=torch.float64) for name, value in saved["plateau"].items()}
+            )
+            loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
 
     def on_train_end(self) -> None:
         super().on_train_end()
@@ -134,7 +168,7 @@ class Strategy(DDPStrategy):
 
     def teardown(self) -> None:
         self._evaluating.close()
-        self._stepper = self._resumed = self._shown = None
+        self._stepper = self._log = self._resumed = self._shown = None
         super().teardown()
 
     # One step
@@ -142,7 +176,11 @@ class Strategy(DDPStrategy):
     def _step(self) -> int:
         """The Stepper's number for this step. Under `limit_train_batches` it skips the rest of each epoch."""
         trainer = self._module.trainer
-        epoch, place = divmod(trainer.global_step, trainer.num_training_batches)
+        if trainer.reload_dataloaders_every_n_epochs or trainer.fit_loop._skip_backward:
+            # Epochs may differ in length, or take no step at all, as the last of StochasticWeightAveraging.
+            epoch, place = trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.processed
+        else:  # Lightning's own count of epochs goes wrong when max_steps has cut one short
+            epoch, place = divmod(trainer.global_step, trainer.num_training_batches)
         return epoch * self._stepper.steps_per_epoch + place
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
@@ -155,7 +193,8 @@ class Strategy(DDPStrategy):
 
     def training_step(self, batch: Any, *rest: Any) -> Any:
         module, scaler, step = self._module, getattr(self.precision_plugin, "scaler", None), self._step()
-        if module.trainer.accumulate_grad_batches != 1:
+        # StochasticWeightAveraging sets it for an epoch of forward passes, to measure BatchNorm's statistics.
+        if module.trainer.accumulate_grad_batches != 1 and not module.trainer.fit_loop._skip_backward:
             raise UsageError(
                 "accumulate_grad_batches counts per device. Leave it out: `batch` takes its place"
             )
@@ -164,17 +203,15 @@ class Strategy(DDPStrategy):
                 "on_train_batch_start changed the batch, but it is shown only a copy of one micro-batch. "
                 "Change the samples in on_after_batch_transfer or in training_step"
             )
-        log, sizes = StepLog(module), iter(self._stepper.rows(step))
         firsts: dict[str, Any] = {}
         run = super().training_step
 
         def summed_loss(micro_batch: Any) -> tuple[Any, float]:
-            rows = next(sizes)
             micro_batch = module._on_before_batch_transfer(self.precision_plugin.convert_input(micro_batch))
             output = run(self.batch_to_device(micro_batch), *rest)
             output = dict(output) if isinstance(output, Mapping) else {"loss": output}
-            loss, count = output.pop("loss", None), checks.number("count", output.pop("count", rows))
-            log.weigh(0 if loss is None else count)
+            loss, count = output.pop("loss", None), number("count", output.pop("count", self._stepper.rows))
+            self._log.end_micro_batch(0 if loss is None else count)
             if loss is None:
                 return 0.0, 0
             total = loss.to(torch.promote_types(loss.dtype, torch.float32)) * count
@@ -186,12 +223,12 @@ class Strategy(DDPStrategy):
                     firsts.setdefault(name, value)  # of the micro-batch that hooks are shown
             return sums if len(sums) > 1 else sums["loss"], count
 
-        with self._as_one_process(), patch.object(module, "log", log.note):
+        with self._as_one_process(), self._log.collecting():
             means = self._stepper.backward(summed_loss, step)
         means = means if isinstance(means, dict) else {"loss": means}
         means["loss"] /= scaler.get_scale() if scaler else 1
         with patch.object(self, "reduce", _unchanged):  # Lightning keeps this one for the epoch's end
-            log.replay(self._joined)
+            self._log.replay(self._joined)
         # Held back until `backward`, since Lightning calls zero_grad in between.
         self._gradients = [(parameter, parameter.grad) for parameter in module.parameters()]
         for parameter, _ in self._gradients:
@@ -247,13 +284,29 @@ class Strategy(DDPStrategy):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if self._record:
-            checkpoint[RECORD] = self._record
+            checkpoint[RECORD] = with_frozen(self._record, self._module) | _pending_plateau_step(
+                self._module.trainer
+            )
         super().save_checkpoint(checkpoint, *args, **kwargs)
 
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
-        self._resumed = checkpoint.get(RECORD), checkpoint_path
+        stored = checkpoint.get(RECORD)
+        self._resumed = stored and upgrade.record(stored, checkpoint_path), checkpoint_path
         return checkpoint
+
+
+def _plateau_monitors(trainer: Any) -> list[str]:
+    return [config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
+
+
+def _pending_plateau_step(trainer: Any) -> dict[str, Any]:
+    """Lightning steps ReduceLROnPlateau after it has saved an epoch. Record the metrics for that, if they are final."""
+    epochs, metrics = trainer.fit_loop.epoch_progress.current, trainer.callback_metrics
+    if epochs.processed < epochs.started:
+        return {}
+    pending = _plateau_monitors(trainer) if epochs.completed < epochs.processed else []
+    return {"plateau": {name: float(metrics[name]) for name in pending if name in metrics}}
 
 
 def _close_finished_epoch(loop: Any) -> None:

@@ -5,7 +5,6 @@ import functools
 import itertools
 import json
 from collections.abc import Iterator
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -16,17 +15,34 @@ from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
+from transformers.trainer_pt_utils import LengthGroupedSampler, get_length_grouped_indices
 
 from samestep import files
 from samestep.engine import noise
 from samestep.errors import UsageError
 from samestep.mesh.mesh import Mesh
-from samestep.stepper.dropin import LoaderStepper, from_rank
+from samestep.stepper.dropin import LoaderStepper, from_rank, require_private_names, with_frozen
 from samestep.stepper.feed import fetch
 from samestep.stepper.ranks import join, whole_number
+from samestep.upgrade import stepper as upgrade
 
 RECORD = "samestep.json"  # in each checkpoint
 IGNORE = -100  # a label that does not count
+
+require_private_names(
+    "transformers",
+    transformers.Trainer,
+    *("_inner_training_loop", "_get_train_sampler", "_get_num_items_in_batch", "_track_num_input_tokens"),
+    *("_save_checkpoint", "_save_rng_state", "_load_rng_state", "create_accelerator_and_postprocess"),
+    *(
+        "get_total_train_batch_size",
+        "get_train_dataloader",
+        "training_step",
+        "evaluation_loop",
+        "prediction_step",
+    ),
+)
+require_private_names("accelerate", PartialState, "_shared_state")
 
 
 def _refusals(args: Any) -> dict[str, tuple[Any, str]]:
@@ -71,6 +87,30 @@ def _alone() -> Iterator[None]:
             state.update(old)
 
 
+class _GroupedByLength:
+    """The stock Trainer's `group_by_length` order for a batch of `batch`, as a function of the epoch.
+
+    The stock one draws from the global generator, so the two agree until anything else draws from that.
+    """
+
+    def __init__(self, lengths: list[int], batch: int, seed: int) -> None:
+        self.lengths, self.batch, self.seed, self.epoch = lengths, batch, seed, 0
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[int]:
+        generator = torch.Generator().manual_seed(self.seed)
+        for epoch in range(self.epoch + 1):
+            torch.empty((), dtype=torch.int64).random_(generator=generator)  # a loader's seed for its workers
+            if epoch < self.epoch:
+                torch.randperm(len(self), generator=generator)
+        return iter(get_length_grouped_indices(self.lengths, self.batch, generator=generator))
+
+
 class Trainer(transformers.Trainer):
     """A `transformers.Trainer` whose weights, losses and metrics do not depend on the number of ranks.
 
@@ -79,12 +119,18 @@ class Trainer(transformers.Trainer):
     Args:
         batch: Samples in a step, over all ranks. `per_device_train_batch_size` is the micro-batch.
         threads: CPU threads for each rank. They affect the bits.
+        allow_changed_data: Resume although the samples are not those of the checkpoint's run.
     """
 
-    def __init__(self, *args: Any, batch: int, threads: int = 1, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, batch: int, threads: int = 1, allow_changed_data: bool = False, **kwargs: Any
+    ) -> None:
         self.batch, self.threads = whole_number("batch", batch, 1), whole_number("threads", threads, 1)
         super().__init__(*args, **kwargs)
+        self.allow_changed_data = allow_changed_data
         self._stepper: Any = None
+        self._record: dict[str, Any] = {}
+        self._groups_by_micro_batch = False  # as a stored run of version 1 did, and goes on doing
 
     def create_accelerator_and_postprocess(self) -> None:
         for name, (on, reason) in _refusals(self.args).items():
@@ -119,12 +165,22 @@ class Trainer(transformers.Trainer):
     def get_total_train_batch_size(self, args: Any) -> int:
         return self.batch
 
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        sampler = super()._get_train_sampler(*args, **kwargs)
+        if type(sampler) is LengthGroupedSampler and not self._groups_by_micro_batch:
+            return _GroupedByLength(sampler.lengths, self.batch, self.args.seed)
+        return sampler
+
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._mesh()
+        checkpoint = kwargs.get("resume_from_checkpoint")
+        saved = _read_record(Path(checkpoint, RECORD)) if checkpoint else None
+        self._groups_by_micro_batch = bool(saved and saved["groups_by_micro_batch"])
         loader = self.get_train_dataloader()
         self._stepper = stepper = LoaderStepper(
             self.model,  # type: ignore[arg-type]
             loader,
+            lambda: [self, self.state],
             batch=self.batch,
             micro_batch=self.args.per_device_train_batch_size,
             seed=self.args.seed,
@@ -132,8 +188,9 @@ class Trainer(transformers.Trainer):
             threads=self.threads,
             timeout=self.args.ddp_timeout,
         )
-        if checkpoint := kwargs.get("resume_from_checkpoint"):
-            stepper.require_same_run(_read_record(Path(checkpoint, RECORD)), checkpoint)
+        self._record = stepper.record() | {"groups_by_micro_batch": self._groups_by_micro_batch}
+        if checkpoint:
+            stepper.require_same_run(saved, self._record, checkpoint, self.allow_changed_data)
         tick = {getattr(self.model, "main_input_name", "input_ids"): torch.zeros(0)}
         # With a generator of its own, so that starting an epoch draws nothing from the global one.
         clock: Any = DataLoader([tick] * stepper.steps_per_epoch, batch_size=1, generator=torch.Generator())  # type: ignore[arg-type]
@@ -156,8 +213,9 @@ class Trainer(transformers.Trainer):
         """Run `training_step` on this rank's micro-batches, and leave the whole batch's gradients."""
         step, scaler = self.state.global_step, self.accelerator.scaler
         losses: list[Tensor] = []
-        sizes = self._stepper.rows(step)
-        if not sizes:  # what `training_step` would have done, on a rank that has no micro-batch
+        if self._stepper.is_idle(
+            step
+        ):  # what `training_step` would have done, on a rank that has no micro-batch
             model.train()
             getattr(self.optimizer, "train", bool)()
 
@@ -165,7 +223,7 @@ class Trainer(transformers.Trainer):
             self.current_flos += self.floating_point_ops(inputs)
             self._track_num_input_tokens(inputs)
             items = self._get_num_items_in_batch([inputs], self.args.device)
-            count = _count(items, inputs.get("labels"), sizes.pop(0))
+            count = _count(items, inputs.get("labels"), self._stepper.rows)
             # Told that the micro-batch is all there is, any loss is a mean over it.
             training_step(model, inputs, items if items is None or count else items + 1)
             if len(losses) != 1:
@@ -250,7 +308,10 @@ class Trainer(transformers.Trainer):
             with _alone():
                 super()._save_rng_state(output_dir)
             if self._stepper:
-                files.write_text(Path(output_dir, RECORD), json.dumps(self._stepper.record()))
+                files.write_text(
+                    Path(output_dir, RECORD),
+                    json.dumps(with_frozen(self._record, self.accelerator.unwrap_model(self.model))),
+                )
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         with _alone():
@@ -259,11 +320,12 @@ class Trainer(transformers.Trainer):
 
 def _read_record(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes()) if path.exists() else None
+        stored = json.loads(path.read_bytes()) if path.exists() else None
     except ValueError as error:
         raise UsageError(
             f"{path} is damaged ({error}). Remove it to resume without checking the recipe"
         ) from error
+    return stored and upgrade.record(stored, path)
 
 
 def _count(items: Any, labels: Any, rows: int) -> float:
@@ -273,9 +335,3 @@ def _count(items: Any, labels: Any, rows: int) -> float:
     if isinstance(labels, Tensor) and not labels.is_floating_point():
         return float((labels != IGNORE).sum())
     return rows
-
-
-def __getattr__(name: str) -> Any:
-    if name == "SFTTrainer":  # late, since it needs TRL
-        return import_module("samestep.trl").SFTTrainer
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

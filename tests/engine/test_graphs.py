@@ -42,9 +42,9 @@ def take_steps(monkeypatch, tmp_path):
         ops.rotary(0, RECIPE["seq"], RECIPE["dim"], 1e4, torch.zeros(1))
         with standing_in(monkeypatch) as gpu:
             trainer = Trainer(spec, Mesh())
-            trainer.initialise()
+            trainer.start()
             losses = [trainer.step().row["loss"] for _ in range(3)]
-        return (losses, trainer.weights.master.tolist()), gpu
+        return (losses, trainer.engine.weights.master.tolist()), gpu
 
     return take_steps
 
@@ -65,9 +65,9 @@ def test_graphs_and_streams_change_no_bit(take_steps, flags):
 def test_a_batch_at_a_new_address_is_found(take_steps, monkeypatch):
     load = GraphedMicroBatches.load
 
-    def load_anew(self, batch, seed):
-        self._batches.pop(batch.index, None)
-        return load(self, batch, seed)
+    def load_anew(self, index, batch, seed):
+        self._batches.pop(index, None)
+        return load(self, index, batch, seed)
 
     monkeypatch.setattr(GraphedMicroBatches, "load", load_anew)
     with pytest.raises(CudaError, match="freed"):

@@ -30,20 +30,20 @@ def on_ranks(ranks, spec, work):
     def rank():
         with connect(tp=spec.config.layout.tp) as mesh:
             trainer = Trainer(spec, mesh)
-            trainer.initialise()
+            trainer.start()
             return work(trainer)
 
     return launch(rank, ranks)
 
 
 def whole_batch_loss(model, trainer, step):
-    rows = torch.from_numpy(trainer.source.rows(step, 0, trainer.source.batch))
+    rows = torch.from_numpy(trainer.batches.mixture.rows(step, 0, trainer.batches.mixture.batch))
     return F.cross_entropy(model(rows[:, :-1]).logits.flatten(0, 1), rows[:, 1:].flatten())
 
 
 def plain_model(spec):
     trainer = Trainer(replace(spec, config=replace(spec.config, layout=type(spec.config.layout)())), Mesh())
-    trainer.initialise()
+    trainer.start()
     return hugging_face(spec.model.config, dict(trainer.full_weights())), trainer
 
 
@@ -53,11 +53,12 @@ def test_the_gradient_is_that_of_the_whole_batch(corpus, ranks, tp):
     spec = plan_for(corpus, batch=10, micro_batch=4, tp=tp, ranks=ranks, tie=tp == 1)
 
     def gradient(trainer):
-        reduced = trainer.gradient(1, ())
+        reduced = trainer.engine.gradient(1, ())
         held = [
-            (p.shard, p.values(reduced.gradient) / 160) for p in trainer.partition.counted(trainer.mesh.rank)
+            (p.shard, p.values(reduced.gradient) / 160)
+            for p in trainer.engine.partition.counted(trainer.mesh.rank)
         ]
-        return dict(full_tensors(trainer.mesh, trainer.partition, held)), reduced.totals.tolist()
+        return dict(full_tensors(trainer.mesh, trainer.engine.partition, held)), reduced.totals.tolist()
 
     ours, (loss, targets) = on_ranks(ranks, spec, gradient)[0]
     model, trainer = plain_model(spec)
@@ -114,7 +115,7 @@ class Scripted(Objective):
             self.model.model.norm.weight.grad = torch.full((32,), 10.0)
         return {"loss": count * loss, "targets": count}
 
-    def loss(self, batch):
+    def evaluate(self, batch):
         raise NotImplementedError
 
 
@@ -122,7 +123,7 @@ class Scripted(Objective):
 def test_uneven_targets_and_unused_parameters(corpus, optimizer):
     def step(trainer):
         before = {name: tensor.clone() for name, tensor in trainer.full_weights()}
-        trainer.rule = Scripted(trainer.model)
+        trainer.engine.accumulator.objective = Scripted(trainer.model)
         row = trainer.step().row
         moved = {n: t.tolist() for n, t in trainer.full_weights() if not torch.equal(t, before[n])}
         return row["loss"], row["grad_norm"], moved
@@ -136,14 +137,14 @@ def test_uneven_targets_and_unused_parameters(corpus, optimizer):
 
 def test_dropout_differs_by_row_and_step_but_not_by_layout(corpus):
     def outputs(trainer):
-        trainer.source.rows = lambda step, start, stop: np.ones((stop - start, 17), dtype=np.int64)
+        trainer.batches.mixture.rows = lambda step, start, stop: np.ones((stop - start, 17), dtype=np.int64)
         seen = []
         trainer.model.model.norm.register_forward_pre_hook(
             lambda _, x: seen.extend(x[0].view(-1, 16 * 32).tolist())
         )
-        trainer.gradient(1, ())
+        trainer.engine.gradient(1, ())
         trainer.mesh.world.barrier()
-        trainer.gradient(2, ())
+        trainer.engine.gradient(2, ())
         return seen
 
     spec = plan_for(corpus, batch=4, micro_batch=2, dropout=0.5)
@@ -154,7 +155,7 @@ def test_dropout_differs_by_row_and_step_but_not_by_layout(corpus):
 
 @pytest.mark.parametrize("windows", [21, 1])
 def test_validation_counts_each_window_once(corpus, monkeypatch, windows):
-    monkeypatch.setattr("samestep.engine.evaluation.EVAL_TOKENS", 1)
+    monkeypatch.setattr("samestep.run.validation.EVAL_TOKENS", 1)
     spec = plan_for(corpus, batch=4, micro_batch=2, val_tokens=windows * 16 + 1, dropout=0.5)
 
     def validate(trainer):

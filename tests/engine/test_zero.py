@@ -8,6 +8,7 @@ from helpers import TINY, train
 from torch import nn
 
 from samestep import UsageError
+from samestep.data.micro_batches import TokenBatches
 from samestep.engine import module as sharding
 from samestep.engine.engine import Engine
 from samestep.engine.module import ShardedModule
@@ -88,13 +89,13 @@ class Backprop(Objective):
     def __init__(self, model):
         self.model = model
 
-    def loss(self, batch):
+    def evaluate(self, batch):
         return F.cross_entropy(
             self.model(batch.inputs).flatten(0, 1), batch.targets.flatten(), reduction="sum"
         )
 
     def gradients(self, batch):
-        (loss := self.loss(batch)).backward()
+        (loss := self.evaluate(batch)).backward()
         return {"loss": loss, "targets": batch.targets.numel()}
 
 
@@ -116,10 +117,10 @@ def run_branching(zero, shared_memory=True, prepare=lambda model: None):
         sharded.fill(lambda tensor: first_value(tensor.name, tensor.full_shape))
         result = prepare(model)
         optimizer = OptimConfig("sgd", wd=0, clip=0).resolved(2, 40, False)
-        settings = {"optimizer": optimizer, "schedule": lambda step: 0.5, "micro_batch": 1, "seed": 0}
-        engine = Engine(sharded, Backprop(model), Random(), ops=Ops(), **settings)
+        settings = {"optimizer": optimizer, "seed": 0}
+        engine = Engine(sharded, Backprop(model), TokenBatches(Random(), 1), ops=Ops(), **settings)
         with torch.enable_grad():
-            engine.step(), engine.step()
+            engine.step(1, 0.5), engine.step(2, 0.5)
         return {name: tensor.clone() for name, tensor in engine.full_weights()}, result
 
 
@@ -147,17 +148,30 @@ def test_any_module_gives_one_result_which_is_a_plain_loops():
     torch.testing.assert_close(alone, {n: p.detach() for n, p in model.named_parameters() if p.requires_grad})
 
 
-def test_zero_3_holds_one_block_and_the_next():
-    def watch(model):
-        held = []
-        for block in model.blocks:
-            block[0].register_forward_hook(
-                lambda *_: held.append([each[0].weight.numel() > 0 for each in model.blocks].count(True))
-            )
-        return held
+@pytest.mark.parametrize(("zero", "most"), [(3, 2), (2, 4)])
+def test_zero_3_holds_the_bytes_of_one_block_and_the_next(zero, most):
+    def run():
+        storages, held = {}, []
 
-    assert {count for _, held in launch(run_branching, 2, 3, True, watch) for count in held} == {1}
-    assert {count for _, held in launch(run_branching, 2, 2, True, watch) for count in held} == {4}
+        def count(*_):
+            held.append(sum(storage.nbytes() > 0 for storage in storages.values()))
+
+        def watch(model):
+            for index, block in enumerate(model.blocks):
+                # A released parameter is pointed at an empty tensor, which says nothing of the block's memory.
+                def keep_storage(layer, inputs, index=index):
+                    storages[index] = layer.bias.untyped_storage()
+                    assert storages[index].nbytes() >= 40 * 4
+
+                block[0].register_forward_pre_hook(keep_storage)
+                block[0].register_forward_hook(count)
+                block[0].bias.register_hook(count)
+
+        run_branching(zero, True, watch)
+        count()
+        return len(storages), max(held), held[-1]
+
+    assert launch(run, 2) == [(4, most, 0 if zero == 3 else 4)] * 2
 
 
 def test_zero_3_refuses_blocks_that_run_out_of_order():

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from samestep.engine.objective import MicroBatch
+from samestep.data.micro_batches import MicroBatch
 from samestep.eqprop.config import EqpropConfig
 from samestep.eqprop.transformer.model import EquilibriumConfig, EquilibriumTransformer
 from samestep.eqprop.transformer.objective import TransformerObjective

@@ -17,7 +17,7 @@ from eqprop.support import (
     run,
 )
 
-from samestep.engine.objective import IGNORE
+from samestep.data.micro_batches import IGNORE
 
 RELAXED = {"solver": "euler", "eps": 0.2, "t1max": 600, "res_est": 1e-12, "t2": 100, "t2sel": 0}
 TIGHT = {"free_tol": 1e-11, "free_iters": 200, "nudge_tol": 1e-9, "nudge_iters": 200}

@@ -13,6 +13,7 @@ from samestep.eqprop.config import EqpropConfig
 from samestep.eqprop.spec import EquilibriumSpec
 from samestep.eqprop.transformer.objective import TransformerObjective
 from samestep.mesh import hardware
+from samestep.objectives.choose import choose_objective
 
 CASES = [
     {},
@@ -92,5 +93,5 @@ def test_a_gpu_takes_graphs_only_when_asked(masked, monkeypatch, flags, captured
     monkeypatch.setattr(loop, "Graph", lambda function: graphs.append(function) or function)
     settings = resolve(TrainConfig.of({"rule": "eqprop", **flags}), pytest.fail).settings()
     model = make_model()
-    EquilibriumSpec(model.config).objective(model, settings).gradients(make_batch())
+    choose_objective(EquilibriumSpec(model.config), model, settings).gradients(make_batch())
     assert bool(graphs) == captured

@@ -5,7 +5,7 @@ import pytest
 import torch
 from eqprop.support import cosine, error, gradient, make_batch, make_model, oracle, run
 
-from samestep.engine.objective import MicroBatch
+from samestep.data.micro_batches import MicroBatch
 from samestep.eqprop import loop
 from samestep.eqprop.anderson import Anderson
 from samestep.eqprop.config import EqpropConfig

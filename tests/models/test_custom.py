@@ -150,10 +150,9 @@ def test_a_stored_run_never_runs_code(corpus, tmp_path):
         ("", "", "--dim 64", "--model-args"),
         ("class Net", "clas Net", "", "SyntaxError"),
         ("import torch\n", "import torhc\n", "", "line 2, in <module>"),
-        ("self.head(x)", "self.head(x)[:, -1]", "", "returned shape [1, 256]"),
+        ("self.head(x)", "self.head(x)[:, -1]", "", "returned shape [2, 256]"),
         ("self.head(x)", "self.head(x), None", "", "returned a tuple"),
         ("self.head(x)", "self.head(x) * (1 // (len(ids) - 2))", "--ranks 2", "in forward"),
-        ("nn.LayerNorm(WIDTH)", "nn.BatchNorm1d(16)", "", "buffer blocks.0.0.running_mean"),
     ],
 )
 def test_a_bad_model_gets_one_clear_message(corpus, tmp_path, old, new, flags, named):

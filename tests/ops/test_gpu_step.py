@@ -29,7 +29,7 @@ def trainer_with(monkeypatch, ops, corpus, device, **flags):
     monkeypatch.setattr(assemble, "ops_of", lambda spec: ops)
     spec = resolve_run(Request({"corpus": (str(corpus),), "tokenizer": "char", **SHAPE, **flags}))
     trainer = Trainer(spec, Mesh(torch.device(device)))
-    trainer.initialise()
+    trainer.start()
     return trainer
 
 
@@ -40,9 +40,9 @@ def test_a_step_reads_nothing_back(monkeypatch, corpus, flags):
     from triton.runtime.interpreter import InterpretedFunction
 
     monkeypatch.setattr(InterpretedFunction, "run", lambda *args, **options: None)
-    assert trainer_with(monkeypatch, ops, corpus, "meta", bf16=True, **flags).launch(1).is_meta
+    assert trainer_with(monkeypatch, ops, corpus, "meta", bf16=True, **flags).engine.launch(1, 0.1).is_meta
     with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
-        trainer_with(monkeypatch, Ops(), corpus, "meta", bf16=True, **flags).launch(1)
+        trainer_with(monkeypatch, Ops(), corpus, "meta", bf16=True, **flags).engine.launch(1, 0.1)
 
 
 @pytest.mark.parametrize("flags", OPTIMIZERS)
@@ -52,12 +52,12 @@ def test_steps_follow_the_reference_and_skip_on_the_device(monkeypatch, corpus, 
         trainer = trainer_with(
             monkeypatch, ops, corpus, "cpu", bf16=False, clip=0.5, batch=2, warmup=0, **flags
         )
-        first = trainer.weights.master.clone()
+        first = trainer.engine.weights.master.clone()
         poison = trainer.model.model.norm.weight.register_hook(lambda grad: grad * torch.nan)
-        assert trainer.step().skipped and torch.equal(trainer.weights.master, first)
+        assert trainer.step().skipped and torch.equal(trainer.engine.weights.master, first)
         poison.remove()
         norms = [trainer.step().row["grad_norm"] for _ in range(2)]
-        ends.append((norms, trainer.weights.master - first))
+        ends.append((norms, trainer.engine.weights.master - first))
     (norms, moved), (expected_norms, expected) = ends
     assert norms == pytest.approx(expected_norms, rel=1e-4)
     assert (moved - expected).norm() < 2e-3 * expected.norm()

@@ -15,8 +15,8 @@ from helpers import Command, Run, at, command, torchrun, train, wait_for, words
 from samestep.checkpoint import store
 from samestep.mesh import shared_memory
 from samestep.models.saved import open_model
+from samestep.objectives.cross_entropy import CrossEntropy
 from samestep.run import job
-from samestep.run.trainer import Trainer
 
 TRANSPORTS = ["--shared-memory", "--no-shared-memory"]
 
@@ -137,17 +137,15 @@ def poison(steps):
     """NaN in one gradient of one micro-batch, so on one rank."""
 
     def patch():
-        plain = Trainer.compute
+        plain = CrossEntropy.gradients
 
-        def compute(self, step, index):
-            hook = self.model.model.norm.weight.register_hook(lambda grad: grad * math.nan)
-            if step not in steps or index != 3:
-                hook.remove()
-            sums = plain(self, step, index)
-            hook.remove()
-            return sums
+        def gradients(self, batch):
+            if batch.step not in steps or batch.index != 3:
+                return plain(self, batch)
+            with self.model.model.norm.weight.register_hook(lambda grad: grad * math.nan):
+                return plain(self, batch)
 
-        Trainer.compute = compute
+        CrossEntropy.gradients = gradients
 
     return patch
 
@@ -241,13 +239,13 @@ def test_ranks_that_disagree_are_stopped_at_the_start(tmp_path, recipe, corpus, 
 @pytest.mark.parametrize("layout", ["--zero 0", "--tp 2", "--ranks 4 --tp 2 --zero 3"])
 def test_a_replica_that_differs_is_not_saved(tmp_path, recipe, layout):
     def corrupt(trainer):
-        parts = trainer.partition.updated(trainer.mesh.rank)
+        parts = trainer.engine.partition.updated(trainer.mesh.rank)
         last = [part for part in parts if part.shard.slices == 1][-1]  # under ZeRO-3, in a block
-        last.values(trainer.weights.master)[0] += 0.5
+        last.values(trainer.engine.weights.master)[0] += 0.5
 
     flags = "--ranks 2 --save-every 5 --out"
     result = command("train", *recipe, flags, tmp_path / "run", layout, patch=at(7, 1, corrupt))
-    assert result.status == 1 and re.search("replica on (rank 1|ranks 1, 3) differs", result.err)
+    assert result.status == 1 and re.search("replica of \\S+ on rank 1 differs", result.err)
     assert open_model(tmp_path / "run").step == 5
 
 

@@ -20,8 +20,11 @@ def test_weights_state_and_saves_are_the_engines(corpus, optimizer, bf16):
     flags = {"corpus": (str(corpus),), "optimizer": optimizer, "bf16": bf16, "ranks": 1, "save_every": 1}
     spec = resolve_run(Request(flags))
     trainer, tensors = Trainer(spec, Mesh()), estimate(spec).tensors
-    weights = {each.data_ptr(): each.nbytes for each in (trainer.weights.working, trainer.weights.master)}
-    state = trainer.state(trainer.partition.counted(0))
+    weights = {
+        each.data_ptr(): each.nbytes
+        for each in (trainer.engine.weights.working, trainer.engine.weights.master)
+    }
+    state = trainer.engine.state(trainer.engine.partition.counted(0))
     saved = {kind: sum(values.nbytes for _, values in shards) for kind, shards in state.items()}
     assert tensors["weights"] == pytest.approx(sum(weights.values()), rel=0.03)  # blocks are padded
     assert tensors["saves"] == sum(saved.values()) == tensors["optimizer"] + saved["weights"]

@@ -43,13 +43,13 @@ def test_a_kernel_that_cannot_launch_is_named(monkeypatch, capsys):
     ],
 )
 def test_each_kind_of_fault_is_found(monkeypatch, spoil, fault):
-    initialise = Trainer.initialise
+    start = Trainer.start
 
     def spoiled(trainer):
-        initialise(trainer)
+        start(trainer)
         trainer.model.model.norm.weight.register_hook(lambda grad: spoil(trainer, grad))
 
-    monkeypatch.setattr(Trainer, "initialise", spoiled)
+    monkeypatch.setattr(Trainer, "start", spoiled)
     assert fault in self_test_steps.find_fault(EAGER, CPU)
 
 

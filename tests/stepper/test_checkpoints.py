@@ -35,7 +35,7 @@ def test_a_run_continues_on_other_layouts(tmp_path):
     on(4, train, folder, 2)
     assert {start for start, _ in on(3, train, folder, 5)} == {2}
     assert train(folder, 7) == (5, straight)
-    assert sorted(path.name for path in folder.iterdir()) == ["step-00000006", "step-00000007"]
+    assert sorted(path.name for path in folder.iterdir()) == [".lock", "step-00000006", "step-00000007"]
     assert {path.suffix for path in folder.glob("*/*")} == {".json", ".safetensors"}
 
 
@@ -164,10 +164,18 @@ def test_another_recipe_is_refused_by_name(change, message, tmp_path):
         train(tmp_path, 2, **change)
 
 
-def test_other_changes_are_mentioned(tmp_path):
+@pytest.mark.parametrize("changed", [0, 21])
+def test_changed_data_is_refused_unless_it_is_asked_for(tmp_path, changed):
+    data = samples()
+    on(2, lambda: stepper_for(network(), data).save(tmp_path))
+    data.tensors[0][changed, 0] += 1e-3
+    with pytest.raises(UsageError, match=r"the data has changed.*allow_changed_data=True"):
+        stepper_for(network(), data).resume(tmp_path)
+    assert stepper_for(network(), data).resume(tmp_path, allow_changed_data=True) == 0
+
+
+def test_another_platform_is_mentioned(tmp_path):
     train(tmp_path, 1)
-    with pytest.warns(RuntimeWarning, match="the data has changed"):
-        train(tmp_path, 1, data=samples())
     with pytest.warns(RuntimeWarning, match="threads was 1, now 2"):
         try:
             train(tmp_path, 1, threads=2)
@@ -188,7 +196,7 @@ def test_misused_folders_and_objects_are_refused(tmp_path):
     with pytest.raises(UsageError, match="which dict lacks"):
         stepper.save(tmp_path / "new", {})
     model[0].bias.data[0] = math.nan
-    with pytest.raises(RunError, match=r"0\.bias holds NaN"):
+    with pytest.raises(RunError, match=r"0\.bias is not finite"):
         stepper.save(tmp_path / "new")
 
 
@@ -199,9 +207,9 @@ def test_replicas_that_have_parted_are_not_saved(tmp_path):
         model[2].bias.data += stepper.rank
         stepper.save(tmp_path)
 
-    with pytest.raises(RunError, match=r"2\.bias differs between ranks 0 and 1"):
+    with pytest.raises(RunError, match=r"replica of 2\.bias on rank 1 differs"):
         on(2, run)
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.glob("*step-*"))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -71,7 +71,7 @@ def test_a_running_job_keeps_its_folder_until_it_ends(tmp_path):
     assert saved.wait(60)
     second = job(tmp_path)
     next(second)  # reading is allowed
-    with pytest.raises(UsageError, match="another job is saving in"):
+    with pytest.raises(UsageError, match="another run is using"):
         next(second)
     process.kill(), process.join()
     third = job(tmp_path)

@@ -1,23 +1,33 @@
 """Functions whose result would depend on how micro-batches fall on the ranks."""
 
+import itertools
 import random
 import threading
-import warnings
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+import torchmetrics
 from stepper.support import cross_entropy, network, on, same_on_any_ranks, samples, stepper_for
 from torch import nn
 from torch.distributed import broadcast
 
 from samestep import UsageError, weights_sha256
+from samestep.engine import guards
+
+STATE = "the same micro-batch gave (a loss of|another gradient).* when it was computed again"
+
+
+@pytest.fixture(params=["in a fork", "in the process, as on a GPU"])
+def either_way(request, monkeypatch):
+    if request.param != "in a fork":
+        monkeypatch.setattr(guards, "can_fork", lambda device: False)
 
 
 def with_extra(model, extra):
-    """The usual loss, after `extra(inputs)`."""
+    """The usual loss, after `extra(inputs)`, which may change them."""
 
     def loss(batch):
         extra(batch[0])
@@ -72,16 +82,18 @@ def test_collectives_between_steps_and_in_other_threads_still_work():
     assert on(2, run) == [(2, 2)] * 2
 
 
-@pytest.mark.parametrize("norm", [nn.BatchNorm1d(4), nn.InstanceNorm1d(2, track_running_stats=True)])
+@pytest.mark.parametrize(
+    "norm", [nn.BatchNorm1d(4, affine=False), nn.InstanceNorm1d(2, track_running_stats=True)]
+)
 def test_a_teacher_whose_statistics_drift_and_are_read_is_refused(norm):
     model, teachers = network(), {"hidden in a dict": nn.Sequential(norm)}
 
     def teach(inputs):
         (teacher,) = teachers.values()
         teacher.train()(inputs)
-        teacher.eval()(inputs)
+        inputs.copy_(teacher.eval()(inputs))
 
-    with pytest.raises(UsageError, match=f"running_mean of a {type(norm).__name__} outside"):
+    with pytest.raises(UsageError, match=STATE):
         two_steps(model, with_extra(model, teach))
 
 
@@ -94,56 +106,113 @@ def test_a_teacher_in_one_mode_or_inside_the_model_is_exact():
             keys = sum(teacher.train(mode)(batch[0]) for mode in modes)
             return (model(batch[0]) * keys).sum(), 2
 
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            losses = two_steps(nn.ModuleList([model, teacher]) if inside else model, loss)
-        assert len(caught) == (modes == [True] and not (dist.is_initialized() and dist.get_rank()))
+        losses = two_steps(nn.ModuleList([model, teacher]) if inside else model, loss)
         return losses, weights_sha256(teacher) if inside else None
 
     for inside, modes in [(False, [False]), (False, [True]), (True, [True, False])]:
         same_on_any_ranks(run, inside, modes, ranks=(1, 2))
 
 
-def test_other_changes_to_an_outside_module_are_refused():
-    model, outside = network(), nn.Linear(4, 4).requires_grad_(False)
-    outside.register_buffer("queue", torch.zeros(2, 4))
-    with pytest.raises(UsageError, match="changes the buffer queue of a Linear outside"):
-        two_steps(model, with_extra(model, lambda x: outside.queue.data.copy_(x)))
-    with pytest.raises(UsageError, match="changes the weight bias of a Linear outside"):
-        two_steps(model, with_extra(model, lambda x: outside.bias.lerp_(x[0], 0.1)))
+def drawing(generator, draw):
+    return lambda inputs: inputs.add_(draw(generator))
+
+
+def remembering():
+    queue = [torch.zeros(2, 4)]
+    return lambda inputs: queue.append(inputs.clone()) or inputs.add_(queue.pop(0))
 
 
 @pytest.mark.parametrize(
-    ("private", "draw"),
+    "make",
     [
-        (torch.Generator(), lambda generator: torch.rand(1, generator=generator)),
-        (np.random.default_rng(0), lambda generator: generator.random()),
-        (random.Random(0), lambda generator: generator.random()),
+        lambda: drawing(torch.Generator(), lambda generator: torch.rand(1, generator=generator)),
+        lambda: drawing({"deep": [np.random.default_rng(0)]}, lambda nest: nest["deep"][0].random()),
+        lambda: drawing(random.Random(0), random.Random.random),
+        lambda: drawing(itertools.count(), next),
+        lambda: drawing(itertools.cycle([0, 1]), next),
+        remembering,
     ],
 )
-def test_a_private_generator_is_refused(private, draw):
+def test_state_that_reaches_the_loss_is_refused_wherever_it_is_kept(make, either_way):
     model = network()
-    with pytest.raises(UsageError, match="draws from the generator private"):
-        two_steps(model, with_extra(model, lambda x: draw(private)))
-    model[1].source = private
-    with pytest.raises(UsageError, match=r"draws from the generator Tanh\.source"):
-        two_steps(model, with_extra(model, lambda x: draw(model[1].source)))
+    with pytest.raises(UsageError, match=STATE):
+        two_steps(model, with_extra(model, make()))
 
 
-def test_a_loose_tensor_or_number_that_changes_gets_one_warning():
-    model, centre = network(), torch.zeros(4)
-    model[1].register_buffer("cache", torch.zeros(2, 4), persistent=False)
-    model[2].calls = 0
+def test_so_is_state_that_reaches_only_the_gradient():
+    model, calls = network(), itertools.count(1)
+    model[0].weight.register_hook(lambda gradient: gradient * next(calls))
+    with pytest.raises(UsageError, match="gave another gradient"):
+        two_steps(model, cross_entropy(model))
+
+
+@pytest.mark.parametrize("options", [{}, {"optimizer": "sgd", "zero": 3}])
+def test_state_that_has_no_effect_at_first_is_found_later(options):
+    def run():
+        model, noise, taken = network(), torch.Generator(), []
+        stepper = stepper_for(model, **options)
+
+        def loss(batch):
+            total, rows = cross_entropy(model)(batch)
+            return total + len(taken) * torch.rand((), generator=noise), rows
+
+        with pytest.raises(UsageError, match=STATE):
+            for step in range(9):
+                taken.append(stepper.step(loss, step, 0.1) if options else stepper.backward(loss, step))
+        return len(taken)
+
+    assert on(2, run) == [3, 3]
+
+
+def test_a_loss_that_reads_the_rank_is_refused():
+    model = network()
+    with pytest.raises(UsageError, match=r"the same micro-batch gave a loss of .* on rank 1"):
+        on(2, two_steps, model, with_extra(model, lambda inputs: inputs.add_(dist.get_rank())))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_state_that_the_loss_never_reads_is_left_as_a_plain_loop_leaves_it(either_way):
+    model, plain = network(), network()
+    model[1].rows, model[1].outputs, model[1].calls = torchmetrics.SumMetric(), {"train": []}, 0
 
     def remember(inputs):
-        centre.lerp_(inputs.mean(0), 0.1)
-        model[1].cache = inputs
-        model[2].calls += 1
+        model[1].rows(len(inputs))
+        model[1].outputs["train"].append(inputs)
+        model[1].calls += 1
 
-    with pytest.warns(RuntimeWarning) as caught:
-        two_steps(model, with_extra(model, remember))
-    assert [str(each.message).split()[2] for each in caught] == ["centre,", "Tanh.cache,", "Linear.calls,"]
-    assert caught[0].filename == __file__
+    assert two_steps(model, with_extra(model, remember)) == two_steps(plain, cross_entropy(plain))
+    assert (model[1].rows.compute(), len(model[1].outputs["train"]), model[1].calls) == (20, 10, 10)
+
+
+@pytest.mark.parametrize("micro_batch", [1, 5])
+def test_a_mean_in_place_of_a_sum_is_refused(micro_batch, either_way):
+    model = network(nn.Dropout(0.5))
+    stepper = stepper_for(model, micro_batch=micro_batch)
+
+    def mean(batch):
+        return nn.functional.cross_entropy(model(batch[0]), batch[1]), len(batch[1])
+
+    def mean_metric(batch):
+        total, rows = cross_entropy(model)(batch)
+        return {"loss": total, "size": batch[0].abs().mean()}, rows
+
+    with pytest.raises(UsageError, match="first result is a mean, not a sum"):
+        stepper.backward(mean, 0)
+    with pytest.raises(UsageError, match="first result is a mean, not a sum"):
+        stepper.evaluate(mean, samples())
+    with pytest.raises(UsageError, match="'size' is a mean, not a sum"):
+        stepper.backward(mean_metric, 0)
+    # A mean of the micro-batches' means is what the user asked for.
+    assert stepper.backward(lambda batch: (mean(batch)[0], 1), 0) > 0.5
+
+
+def test_a_sum_whose_rows_affect_each_other_is_not_taken_for_a_mean():
+    def decorrelation(batch):
+        outputs = model(batch[0])
+        return (outputs.T @ outputs / len(outputs)).triu(1).square().sum() * len(outputs), len(outputs)
+
+    model = network()
+    assert stepper_for(model, batch=16, micro_batch=16).backward(decorrelation, 0) > 0
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

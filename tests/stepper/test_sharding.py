@@ -139,10 +139,10 @@ class Counting(Objective):
         self.model, self.finished = model, []
 
     def gradients(self, batch):
-        (loss := self.loss(batch)).backward()
+        (loss := self.evaluate(batch)).backward()
         return {"loss": loss, "targets": len(batch.targets), "first_rows": batch.first_row}
 
-    def loss(self, batch):
+    def evaluate(self, batch):
         return F.cross_entropy(self.model(batch.inputs), batch.targets, reduction="sum")
 
     def finish_step(self, step, totals):
@@ -161,3 +161,45 @@ def test_an_objective_takes_the_same_path_as_a_function(owned):
         return loss, (model[0].weight if owned else model[0].weight.grad).tolist()
 
     assert on(2, run, True) == [run(False)] * 2
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "named", "message"),
+    [("sgd", True, "take no GradScaler"), ("sgd", False, "take no GradScaler"), (None, False, "as scaler=")],
+)
+def test_a_scaler_is_never_ignored(optimizer, named, message):
+    model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=1024.0)
+
+    def loss(batch):
+        return scaler.scale(cross_entropy(model)(batch)[0]), len(batch[1])
+
+    with pytest.raises(UsageError, match=message):
+        stepper = stepper_for(model, optimizer=optimizer, scaler=scaler if named else None)
+        stepper.step(loss, 0, 0.1) if optimizer else stepper.backward(loss, 0)
+    assert weights_sha256(model) == weights_sha256(network())
+
+
+@pytest.mark.parametrize("given", [torch.float32, torch.bfloat16])
+def test_running_statistics_stay_in_fp32_beside_bf16_weights(given):
+    model = nn.Sequential(nn.BatchNorm1d(1, momentum=0.001), nn.Linear(1, 1))
+    model[0].running_mean.fill_(1)
+    stepper = stepper_for(model.to(given), torch.tensor([[1.0], [2.0]]), batch=2, optimizer="sgd", bf16=True)
+    for step in range(20):  # each moves the mean by less than half of bf16's spacing
+        stepper.step(lambda x: (model(x.bfloat16()).float().square().sum(), len(x)), step, lr=0.0)
+    assert stepper.state_dict()["0.running_mean"].item() == pytest.approx(1.5 - 0.5 * 0.999**20, abs=1e-5)
+
+
+@pytest.mark.parametrize("has_head", [True, False])
+def test_muon_leaves_to_adamw_only_the_table_and_the_head(has_head):
+    torch.manual_seed(0)
+    layers = [nn.Embedding(32, 8), nn.Linear(8, 32, False), nn.Tanh(), nn.Linear(32, 8, False)]
+    model = nn.Sequential(*layers, nn.Linear(8, 32, False) if has_head else nn.Identity())
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    stepper = stepper_for(
+        model, range(32), batch=32, micro_batch=32, optimizer="muon", optimizer_options={"wd": 0}
+    )
+    stepper.step(lambda ids: (F.cross_entropy(model(ids), ids % 8, reduction="sum"), len(ids)), 0, lr=0.01)
+    # AdamW's first step moves every element by the rate. Muon's does not.
+    moves = {name: (value - before[name]).abs().median() for name, value in stepper.state_dict().items()}
+    by_adamw = [name for name, move in moves.items() if move > 0.0099]
+    assert by_adamw == (["0.weight", "4.weight"] if has_head else ["0.weight"])

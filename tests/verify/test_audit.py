@@ -9,7 +9,7 @@ from helpers import TINY, command, train
 from samestep import files
 from samestep.checkpoint.manifest import seal
 from samestep.mesh import hardware
-from samestep.run.trainer import Trainer
+from samestep.run.checkpointer import Checkpointer
 
 FLAGS = f"{TINY} --layers 1 --batch 3 --micro-batch 3 --val-tokens 100 --dropout 0.1 --slices 2"
 FLAGS += " --save-every 2 --eval-every 3 --eval-batches 1 --ranks 1"
@@ -156,14 +156,11 @@ def test_an_edited_config_is_caught(copy):
 
 def test_the_hash_names_the_step_at_which_one_bit_flipped(tmp_path, corpus):
     def flip_a_bit():
-        apply = Trainer._apply_update
+        def before_update(self, step):
+            if step == 3:  # in the row of an id that the corpus lacks, so that no loss shows it
+                self.trainer.engine.weights.master[:1].view(torch.int32).bitwise_xor_(8)
 
-        def faulty(self):
-            if self.steps_done == 2:  # an id that the corpus lacks, so that no loss shows it
-                self.weights.master[:1].view(torch.int32).bitwise_xor_(8)
-            return apply(self)
-
-        Trainer._apply_update = faulty
+        Checkpointer.before_update = before_update
 
     run = train(tmp_path / "run", corpus, FLAGS, "--no-tie --save-every 0", patch=flip_a_bit)
     status, first, reason = audit(run.folder)

@@ -12,8 +12,7 @@ from samestep.mesh.partition import BLOCK
 from samestep.ops.cpu import CpuOps, CrossEntropy, Embedding, attention, block, layers, products
 from samestep.optim import lamb, muon
 from samestep.optim.update import Update
-from samestep.run import trainer
-from samestep.run.spec import Request, resolve_run
+from samestep.run.spec import Request, RunSpec, resolve_run
 from samestep.verify import lockstep
 from samestep.verify.fingerprint import hash_of, sketch_of
 from samestep.verify.trial import run_rank
@@ -68,7 +67,7 @@ def scaled(monkeypatch, owner, name, factor):
         ("--no-bf16", Reducer, "reduce", 1.001, "gradient"),
         ("--bf16 --slices 2", Reducer, "reduce", 1.02, "gradient"),
         ("--bf16", Update, "apply", 1.001, "grad_norm"),
-        ("--bf16", trainer.Trainer, "learning_rate", 1.0001, "learning rate"),
+        ("--bf16", RunSpec, "learning_rate", 1.0001, "learning rate"),
         ("--bf16 --optimizer lamb", lamb, "trust_ratios", 1.01, "update"),
         ("--bf16 --optimizer muon", muon, "orthogonalise", 1.2, "Muon update"),
     ],
@@ -109,14 +108,14 @@ def test_a_doubt_in_bf16_is_settled_in_fp32(corpus, monkeypatch):
 
 
 def test_fp32_does_not_excuse_a_large_fault_in_bf16_alone(corpus, monkeypatch):
-    gradient = trainer.Trainer.gradient
+    gradient = Reducer.reduce
 
     def doubled_in_bf16(self, *args):
         reduced = gradient(self, *args)
-        reduced.gradient.mul_(2 if self.config.kernels.bf16 else 1)
+        reduced.gradient.mul_(2 if self.dtype == torch.bfloat16 else 1)
         return reduced
 
-    monkeypatch.setattr(trainer.Trainer, "gradient", doubled_in_bf16)
+    monkeypatch.setattr(Reducer, "reduce", doubled_in_bf16)
     assert follow(corpus, "--bf16 --steps 1").finding.ratio == pytest.approx(2, rel=0.01)
 
 

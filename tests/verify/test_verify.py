@@ -13,6 +13,7 @@ from helpers import TINY, command, train
 
 from samestep.cli.flags import Sources, parse_training
 from samestep.engine import noise
+from samestep.engine.reducer import Reducer
 from samestep.errors import UsageError
 from samestep.mesh import hardware
 from samestep.optim import adamw
@@ -104,16 +105,16 @@ def test_a_failure_as_the_user_sees_it():
     assert "the 2% loss gate alone would have passed 3 of them" in result.out
 
 
-def after(monkeypatch, method, spoil):
-    """Call `spoil(trainer, result)` after each call of a method of `Trainer`, in forked ranks too."""
-    original = getattr(Trainer, method)
+def after(monkeypatch, owner, method, spoil):
+    """Call `spoil(self, result)` after each call of a method, in forked ranks too."""
+    original = getattr(owner, method)
 
     def spoiled(self, *args):
         result = original(self, *args)
         spoil(self, result)
         return result
 
-    monkeypatch.setattr(Trainer, method, spoiled)
+    monkeypatch.setattr(owner, method, spoiled)
 
 
 def flip_a_bit(flat, part):
@@ -122,10 +123,11 @@ def flip_a_bit(flat, part):
 
 def test_one_bit_of_one_gradient_at_a_later_step(corpus, monkeypatch):
     def spoil(self, reduced):
-        if self.mesh.size > 1 and self.steps_done == 1:
+        self.steps = getattr(self, "steps", 0) + 1
+        if self.mesh.size > 1 and self.steps == 2:
             flip_a_bit(reduced.gradient, self.partition.updated(self.mesh.rank)[-1])
 
-    after(monkeypatch, "gradient", spoil)
+    after(monkeypatch, Reducer, "reduce", spoil)
     *_, layout, _, ddp = briefly(corpus).rows
     assert (layout.finding.cause, layout.finding.step) == ("rounding", 2)
     assert layout.finding.tensor == "model.norm.weight"
@@ -135,15 +137,15 @@ def test_one_bit_of_one_gradient_at_a_later_step(corpus, monkeypatch):
 def test_a_copy_of_the_weights_that_strays(corpus, monkeypatch):
     def spoil(self, _):
         if self.mesh.rank == 1 and self.steps_done == 3:  # in rank 0's run, so no hash of the whole has it
-            flip_a_bit(self.weights.master, self.partition.updated(1)[0])
+            flip_a_bit(self.engine.weights.master, self.engine.partition.updated(1)[0])
 
-    after(monkeypatch, "step", spoil)
+    after(monkeypatch, Trainer, "step", spoil)
     finding = briefly(corpus).rows[2].finding
     assert (finding.cause, finding.step, finding.tensor) == ("replicas", 3, "model.embed_tokens.weight")
 
 
 def test_a_layout_that_crashes_fails(corpus, monkeypatch):
-    after(monkeypatch, "initialise", lambda self, _: 1 / (self.mesh.rank - 1))
+    after(monkeypatch, Trainer, "start", lambda self, _: 1 / (self.mesh.rank - 1))
     report = briefly(corpus)
     assert report.verdict == "failed"
     assert report.rows[2].finding.cause == "crash" and "ZeroDivisionError" in report.rows[2].finding.message
@@ -154,7 +156,7 @@ def test_the_references_catch_a_fault_that_every_layout_shares(corpus, monkeypat
     if cause == "optimizer":
         monkeypatch.setattr(adamw.AdamW, "decay", lambda self, part: 0.0)
     else:
-        after(monkeypatch, "gradient", lambda self, reduced: reduced.gradient.mul_(1.05))
+        after(monkeypatch, Reducer, "reduce", lambda self, reduced: reduced.gradient.mul_(1.05))
     report = briefly(corpus, "--bf16")
     assert report.verdict == "failed"
     assert len({row.weights_sha256 for row in report.rows[:3]}) == 1

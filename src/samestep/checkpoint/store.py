@@ -14,8 +14,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from samestep import files
@@ -30,6 +31,7 @@ from samestep.checkpoint.manifest import (
     seal,
 )
 from samestep.checkpoint.tensor_file import bytes_of, header_for
+from samestep.engine.tensors import as_bytes
 from samestep.errors import RunError
 from samestep.mesh.axis import Axis
 from samestep.mesh.shard import Shard
@@ -37,14 +39,11 @@ from samestep.mesh.shard import Shard
 State = Mapping[str, Sequence[tuple[Shard, Tensor]]]  # kind of tensor -> flat shards
 
 
-class Check(Protocol):
+class Check(NamedTuple):
     """A condition for publishing a checkpoint."""
 
-    def report(self) -> Any:
-        """This rank's findings, as JSON values. Called while the state stands still, maybe from a thread."""
-
-    def judge(self, step: int, reports: list[Any]) -> None:
-        """Raise RunError if the checkpoint must not be kept."""
+    report: Callable[[], Any]  # this rank's findings as JSON values; called while the state stands still
+    judge: Callable[[int, list[Any]], None]  # given the step and all reports, raises RunError to refuse
 
 
 @dataclass
@@ -61,7 +60,8 @@ class _Draft:
 class Saver:
     """Writes checkpoints into `folder`, keeping the last `keep` and each multiple of `keep_every`.
 
-    `begin`, `advance` and `finish` are collective. `before_publishing` runs on rank 0's thread.
+    `begin`, `advance` and `finish` are collective. `before_publishing` runs on rank 0's thread. `retry` tells
+    the user how to go on after a write has failed.
     """
 
     def __init__(
@@ -71,9 +71,10 @@ class Saver:
         keep: int,
         keep_every: int = 0,
         before_publishing: Callable[[], None] = lambda: None,
+        retry: str = "continue with --resume",
     ) -> None:
         self.folder, self.world, self.keep, self.keep_every = folder, world, keep, keep_every
-        self.before_publishing = before_publishing
+        self.before_publishing, self.retry = before_publishing, retry
         self._draft: _Draft | None = None
         # The same one for every save: glibc gives a new thread a new arena, and the last copy's would stay resident.
         self._thread = ThreadPoolExecutor(1)
@@ -194,7 +195,7 @@ class Saver:
         except OSError as error:
             raise RunError(
                 f"could not write the checkpoint of step {step} in {self.folder}: {error}. Older checkpoints are "
-                "intact. Check that the folder has space and that every host sees it, then continue with --resume"
+                f"intact. Check that the folder has space and that every host sees it, then {self.retry}"
             ) from error
 
 
@@ -286,3 +287,19 @@ def load(manifest: Manifest, state: State) -> None:
                     filled += high - low
             if filled != shard.numel:
                 raise RunError(f"{manifest.path} lacks part of the {kind} of {shard.name}")
+
+
+def as_shards(tensors: Mapping[str, Tensor]) -> list[tuple[Shard, Tensor]]:
+    """Whole tensors in the form that a `State` has them."""
+    return [
+        (Shard(name, tuple(tensor.shape)), as_bytes(tensor).view(tensor.dtype))
+        for name, tensor in tensors.items()
+        if tensor.numel()
+    ]
+
+
+def load_whole(manifest: Manifest, dtypes: Mapping[str, torch.dtype]) -> dict[str, Tensor]:
+    """Read tensors that were stored through `as_shards`, in these types, on the CPU."""
+    tensors = {name: torch.empty(manifest["tensors"][name]["shape"], dtype=dtypes[name]) for name in dtypes}
+    load(manifest, {"weights": as_shards(tensors)})
+    return tensors

@@ -1,76 +1,64 @@
-"""Validation, shared over the ranks with no padding, and the same bits on any layout."""
+"""Evaluation for every door: shared over the ranks with no padding, and the same bits on any layout."""
 
 import contextlib
 import math
-from collections.abc import Callable
-from typing import Protocol, TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from samestep.engine.objective import IGNORE, MicroBatch, Objective
+from samestep.engine.buffers import Buffers
+from samestep.engine.objective import Sums
 from samestep.mesh.mesh import Mesh
 from samestep.mesh.tree import split_evenly
 
-T = TypeVar("T")
 EachPass = Callable[[], contextlib.AbstractContextManager[None]]
 
-EVAL_TOKENS = 1024  # in one forward pass, at least
 
-
-class Windows(Protocol):
-    """Validation rows, by index."""
-
-    seq: int
-
-    def __len__(self) -> int: ...
-
-    def rows(self, windows: np.ndarray) -> np.ndarray: ...
-
-
-def rows_in_a_pass(micro_batch_tokens: int, seq: int) -> int:
-    """The micro-batch is known to fit, and small ones are slow."""
-    return max(1, max(micro_batch_tokens, EVAL_TOKENS) // seq)
-
-
-def run_passes(
-    mesh: Mesh, model: nn.Module, count: int, compute: Callable[[int], T], each_pass: EachPass
-) -> list[T]:
-    """Collective: `compute(index)` for this rank's share of `count` passes, in eval mode and without gradients."""
-    runs = [range(*run) for run in split_evenly(count, mesh.dp.size)]
-    modes, results = {module: module.training for module in model.modules()}, []
+@contextlib.contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode, and afterwards give each of its modules the mode that it had."""
+    modes = {module: module.training for module in model.modules()}
     try:
         model.eval()
-        with torch.no_grad():
-            for place in range(max(map(len, runs))):
-                with each_pass():  # under ZeRO-3, a rank that has finished still lends its weights
-                    results += [compute(index) for index in runs[mesh.dp.index][place : place + 1]]
+        yield
     finally:
         for module, training in modes.items():
             module.training = training
-    return results
 
 
-def validation_loss(
-    objective: Objective,
-    windows: Windows,
+def evaluate(
     mesh: Mesh,
-    rows: int,
-    limit: int = 0,
+    model: nn.Module,
+    passes: int,
+    compute: Callable[[int], Sums],
     each_pass: EachPass = contextlib.nullcontext,
-) -> float:
-    """Collective: the mean loss over all windows, or over `limit` evenly spaced ones, `rows` at a time."""
-    count = min(limit or len(windows), len(windows))
-    chosen = np.arange(count) * len(windows) // count
+) -> dict[str, float]:
+    """Collective: add up `compute(index)` over all passes, in eval mode and without gradients.
 
-    def compute(index: int) -> tuple[Tensor, int]:
-        batch = MicroBatch.of(windows.rows(chosen[index * rows :][:rows]))
-        return objective.loss(batch.to(mesh.device)).double(), int((batch.targets != IGNORE).sum())
+    The model's modes and buffers are left as they were. A name that no pass returned has a total of zero.
+    """
+    shares = [range(*run) for run in split_evenly(passes, mesh.dp.size)]
+    mine, buffers, results = shares[mesh.dp.index], Buffers(model), []
+    buffers.begin()
+    with eval_mode(model), torch.no_grad():
+        for place in range(max(map(len, shares))):
+            with (
+                each_pass(),
+                buffers.rewound(),
+            ):  # under ZeRO-3, a rank that has finished still lends its weights
+                if place < len(mine):
+                    results.append(compute(mine[place]))
 
-    mine = run_passes(mesh, objective.model, -(-count // rows), compute, each_pass)
+    terms = defaultdict(list)
     # Read only now, so that a GPU is never waited for between passes.
-    passes = [each for theirs in mesh.dp.gather_json([(float(a), b) for a, b in mine]) for each in theirs]
-    losses, counted = [loss for loss, _ in passes], sum(targets for _, targets in passes)
-    # fsum is exact, so the order does not matter.
-    return math.fsum(losses) / counted if counted and all(map(math.isfinite, losses)) else math.nan
+    for theirs in mesh.dp.gather_json([{name: float(sums[name]) for name in sums} for sums in results]):
+        for sums in theirs:
+            for name, value in sums.items():
+                terms[name].append(value)
+    return defaultdict(float, {name: _exact_sum(values) for name, values in terms.items()})
+
+
+def _exact_sum(values: list[float]) -> float:
+    return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)

@@ -1,12 +1,14 @@
 """CUDA graphs, which launch a step's kernels at once. They are the same kernels, so no bit changes."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from samestep.engine.objective import MicroBatch
 from samestep.engine.reducer import Compute, Reducer
+from samestep.engine.tensors import to_device
 from samestep.mesh import hardware
 
 T = TypeVar("T")
@@ -57,25 +59,26 @@ class GraphedMicroBatches:
     def __init__(self, reducer: Reducer, compute: Compute) -> None:
         """While this is `running`, `compute` must `take` its micro-batch from here."""
         self._reducer, self._compute, self._device = reducer, compute, reducer.mesh.device
-        self._batches: dict[int, MicroBatch] = {}
+        self._batches: dict[int, Any] = {}
         # A generator each, since a graph cannot seed one between micro-batches.
         self._generators = {index: hardware.new_generator(self._device) for index in reducer.mine}
         self.running = False
         self.run = Graph(self._accumulate, list(self._generators.values()))
 
-    def load(self, batch: MicroBatch, seed: int) -> bool:
-        """Set one micro-batch of the next `run`. Returns False if its shape is not the graph's."""
-        self._generators[batch.index].manual_seed(seed)
-        if (static := self._batches.get(batch.index)) is None:
-            self._batches[batch.index] = batch.to(self._device)
-        elif static.inputs.shape == batch.inputs.shape:
-            hardware.upload(batch.inputs, static.inputs)
-            hardware.upload(batch.targets, static.targets)
-        else:
+    def load(self, index: int, batch: Any, seed: int) -> bool:
+        """Set one micro-batch of the next `run`. Returns False if its tensors' shapes are not the graph's."""
+        self._generators[index].manual_seed(seed)
+        if index not in self._batches:
+            self._batches[index] = to_device(batch, self._device)
+            return True
+        new, static = _tensors_in(batch), _tensors_in(self._batches[index])
+        if [tensor.shape for tensor in new] != [tensor.shape for tensor in static]:
             return False
+        for source, target in zip(new, static, strict=True):
+            hardware.upload(source, target)
         return True
 
-    def take(self, index: int) -> MicroBatch:
+    def take(self, index: int) -> Any:
         hardware.generator(self._device).graphsafe_set_state(self._generators[index])
         return self._batches[index]
 
@@ -85,3 +88,7 @@ class GraphedMicroBatches:
         self._reducer.accumulate(self._compute)
         self.running = False
         hardware.generator(self._device).graphsafe_set_state(original)
+
+
+def _tensors_in(batch: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)]

@@ -1,6 +1,7 @@
 """Turns any module's parameters into views of flat buffers, in buckets that follow its blocks."""
 
 import contextlib
+import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -129,3 +130,22 @@ class ShardedModule:
     ) -> contextlib.AbstractContextManager[None]:
         """Collective: must surround each use of the module. See `BlockGatherer.one_pass`."""
         return self._gatherer.one_pass(close_buckets) if self._gatherer else contextlib.nullcontext()
+
+
+def embeddings_of(module: nn.Module, vocab_size: int | None = None) -> set[str]:
+    """The names of a module's embedding tables and of its output head, which Muon leaves to AdamW.
+
+    The head is the last linear layer that has an output for each token, unless it widens the input of the next.
+    The default `vocab_size` is the largest table's.
+    """
+    tables = [each for each in module.modules() if isinstance(each, nn.Embedding)]
+    layers = [each for each in module.modules() if isinstance(each, nn.Linear)]
+    tokens = vocab_size or max((table.num_embeddings for table in tables), default=0)
+    hidden = {
+        layer
+        for layer, after in itertools.pairwise(layers)
+        if after.in_features == tokens != layer.in_features
+    }
+    heads = [layer for layer in layers if layer.out_features == tokens and layer not in hidden]
+    weights = {id(owner._parameters.get("weight")) for owner in (*tables, *heads[-1:])}
+    return {name for name, each in module.named_parameters(remove_duplicate=False) if id(each) in weights}

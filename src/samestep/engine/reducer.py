@@ -1,8 +1,9 @@
 """Collects micro-batch gradients bucket by bucket, for a subclass to add along the fixed tree."""
 
+import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +25,7 @@ class Reduced:
     gradient: Tensor  # laid out like the master weights
     totals: Tensor  # [sums], in float64 on the device
     touched: list[bool]  # for each tensor, whether any micro-batch gave it a gradient
-    flags: list[list[float]]  # [ranks, flags]
+    votes: list[list[float]]  # [ranks, votes]
 
 
 class Reducer(ABC):
@@ -59,9 +60,8 @@ class Reducer(ABC):
         self._order = torch.tensor([rows[index] for index in sorted(rows)]).to(mesh.device)
 
         self._bucket_of = [index for index, bucket in enumerate(self.buckets) for _ in bucket.places]
-        self._awaited: list[
-            set[int]
-        ] = []  # for each bucket that is still open, the places that have no gradient
+        self._awaited: list[set[int]] = []  # for each open bucket, the places that have no gradient yet
+        self._diversion: Callable[[Tensor], None] | None = None
         self._touched: set[int] = set()
         if single_backward:
             for place, parameter in enumerate(self.parameters):
@@ -99,18 +99,34 @@ class Reducer(ABC):
                 for value in compute(index)
             ]
             torch.stack(sums, out=self._sums[self.mine.index(index)])
-            for place, parameter in enumerate(self.parameters):
-                if parameter.grad is not None:
-                    self._arrive(place, parameter)
+            self._collect()
+
+    def _collect(self) -> None:
+        """Take the gradients that no hook has taken."""
+        for place, parameter in enumerate(self.parameters):
+            if parameter.grad is not None:
+                self._arrive(place, parameter)
+
+    @contextlib.contextmanager
+    def diverted(self, take: Callable[[Tensor], None]) -> Iterator[None]:
+        """Give the gradients that the block makes to `take`, and add none of them to the step."""
+        self._diversion = take
+        try:
+            yield
+            self._collect()
+        finally:
+            self._diversion = None
 
     def _arrive(self, place: int, parameter: Tensor) -> None:
         gradient, parameter.grad, bucket = parameter.grad, None, self._bucket_of[place]
+        assert gradient is not None
+        if self._diversion:
+            return self._diversion(gradient.detach())
         if bucket >= len(self._awaited) or place not in self._awaited[bucket]:
             raise UsageError(
                 f"{self.parts[place].shard.name} got a gradient after its block's backward pass had ended. "
                 "Use it only within its block and call backward once, or use --zero 1 without reentrant checkpointing"
             )
-        assert gradient is not None
         self._awaited[bucket].remove(place)
         self._touched.add(self.parts[place].tensor)
         self._take(place, gradient.detach())
@@ -125,15 +141,16 @@ class Reducer(ABC):
                 self._take(place, None)
             self._bucket_complete(len(self._awaited))
 
-    def reduce(self, flags: Sequence[float] = ()) -> Reduced:
+    def reduce(self, votes: Sequence[float] = ()) -> Reduced:
         """Reduce-scatter the gradients, adding them in a fixed order.
 
-        `flags` ride along on the host, so that deciding things costs no collective and no wait for a GPU.
+        `votes` are this rank's values, such as a request to stop. They are all-gathered on the host with the
+        gradients, so that deciding things costs no collective and no wait for a GPU.
         With ZeRO in shared memory, another collective must follow before the next `accumulate`.
         """
         tensors = len(self.partition.tensors)
         bits = np.packbits([index in self._touched for index in range(tensors)])
-        message = np.concatenate([bits, np.array(flags, dtype=np.float64).view(np.uint8)])
+        message = np.concatenate([bits, np.array(votes, dtype=np.float64).view(np.uint8)])
         # Also the sign that all buffers are ready.
         everyone = self.mesh.world.all_gather(torch.from_numpy(message)).numpy()
         gradient = self._gradient()
@@ -142,15 +159,17 @@ class Reducer(ABC):
             paired = len(sums) // 2 * 2
             sums = torch.cat([sums[0:paired:2] + sums[1:paired:2], sums[paired:]])
         touched = np.unpackbits(np.bitwise_or.reduce(everyone[:, : len(bits)]), count=tensors).astype(bool)
-        everyones_flags = everyone[:, len(bits) :].copy().view(np.float64)
-        return Reduced(gradient, self._totals.copy_(sums[0]), touched.tolist(), everyones_flags.tolist())
+        everyones_votes = everyone[:, len(bits) :].copy().view(np.float64)
+        return Reduced(gradient, self._totals.copy_(sums[0]), touched.tolist(), everyones_votes.tolist())
 
 
 def write_gradient(into: Tensor, gradient: Tensor | None, adding: bool = False) -> None:
     """Copy or add a gradient, which may be sparse or missing, into a tensor of its shape."""
     if gradient is None or gradient.is_sparse:
-        # Adding zero is no waste: it turns -0.0 into 0.0, as it would on another rank.
-        into.add_(0.0) if adding else into.zero_()
+        if adding:
+            into.add_(0.0)  # no waste: it turns -0.0 into 0.0, as it would on another rank
+        else:
+            into.zero_()
         if gradient is not None:
             into.add_(gradient.coalesce().to(into.dtype))
     elif not adding:

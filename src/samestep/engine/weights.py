@@ -65,8 +65,10 @@ class Weights:
         self.all_gather()
 
     def all_gather(self) -> None:
-        for bucket in () if self._in_place else self._resident:
-            self.working[bucket.owned] = self.rounded[bucket.updated]
+        """Collective: pass each rank's updated shards to the others."""
+        if not self._in_place:
+            for bucket in self._resident:
+                self.working[bucket.owned] = self.rounded[bucket.updated]
         if self.is_shared:
             self.mesh.dp.barrier()
         elif self.partition.zero:

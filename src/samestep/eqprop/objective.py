@@ -11,8 +11,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from samestep.data.micro_batches import MicroBatch
 from samestep.engine import objective
-from samestep.engine.objective import MicroBatch
 from samestep.eqprop import cosine
 from samestep.eqprop.autodiff import AutoCost, AutoField, Function
 from samestep.eqprop.config import TRANSFORMER_ONLY, EqpropConfig
@@ -29,7 +29,7 @@ Rule = Literal["eqprop", "adjoint", "bptt"]
 Sums = dict[str, Tensor | float]
 
 
-class Objective(objective.Objective):
+class Objective(objective.Objective[MicroBatch]):
     """Trains a network whose output is the state at which a force vanishes. Give it to `Stepper.backward`.
 
     Samples are pairs (input, target). A row's force and cost must not depend on the other rows.
@@ -105,8 +105,9 @@ class Objective(objective.Objective):
         with torch.no_grad():
             return cost(z).sum(), cost.counts.sum()
 
-    def loss(self, batch: MicroBatch) -> Tensor:
-        return self((batch.inputs, batch.targets))[0]
+    def evaluate(self, batch: MicroBatch) -> Sums:
+        loss, targets = self((batch.inputs, batch.targets))
+        return {"loss": loss, "targets": targets}
 
     def gradients(self, batch: MicroBatch) -> Sums:
         return self._through_time(batch) if self._rule == "bptt" else self._at_rest(batch)

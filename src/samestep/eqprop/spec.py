@@ -1,16 +1,13 @@
-"""The equilibrium transformer as a kind of model. The rest of samestep reaches this package only through it."""
+"""The equilibrium transformer as a kind of model. `transformer/objective.py` trains it."""
 
 from collections.abc import Mapping
-from dataclasses import fields
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import nn
 
-from samestep.engine.objective import Objective
-from samestep.eqprop.config import DEFAULTS, EqpropConfig
+from samestep.eqprop.config import DEFAULTS
 from samestep.eqprop.transformer.model import EquilibriumConfig, EquilibriumTransformer
-from samestep.eqprop.transformer.objective import TransformerObjective
 from samestep.models.spec import FirstWeights, ModelSpec, Options, Settings, seeded_by_name
 
 
@@ -43,13 +40,6 @@ class EquilibriumSpec(ModelSpec):
         with torch.device("meta"):
             model = EquilibriumTransformer(self.config)
         return model, seeded_by_name(model, options.seed)
-
-    def objective(self, model: Any, settings: Settings) -> Objective:
-        if not settings:  # the rules differ only in their gradients
-            return TransformerObjective(model, "bptt", EqpropConfig(), 0)
-        config = EqpropConfig(**{each.name: settings[each.name] for each in fields(EqpropConfig)})
-        graphs = settings["ops"] == "tuned" and settings["graphs"]
-        return TransformerObjective(model, settings["rule"], config, settings["seed"], graphs)
 
     def activations(self, tokens: int, settings: Settings, device: str) -> int:
         # Two nudged copies with Anderson's history; or a graph for every step through time.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from samestep.engine.objective import MicroBatch
+from samestep.data.micro_batches import MicroBatch
 from samestep.eqprop.config import EqpropConfig
 from samestep.eqprop.field import Field, row_norms
 from samestep.eqprop.free import after_t1, residual

@@ -72,6 +72,9 @@ class AdapterStart(SavedModel):
     def tensor(self, name: str) -> Tensor:
         return self._frozen.tensor(name)
 
+    def buffers(self) -> dict[str, Tensor]:
+        return (self._earlier or self._frozen).buffers()
+
     def weights(self, first: FirstWeights) -> FirstWeights:
         fresh, earlier, lora = self._frozen.weights(first), self._earlier, self._lora
 

@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep.engine.objective import Objective
 from samestep.errors import UsageError
 from samestep.mesh.slices import Slices
 from samestep.models import sliced
-from samestep.models.backprop import Backprop
 from samestep.models.compiling import compile_blocks
 from samestep.models.config import INHERITED, TransformerConfig
 from samestep.models.hf_config import to_config_json
@@ -55,10 +53,12 @@ class BuiltinSpec(ModelSpec):
     def keep_slices(self, model: Transformer, slices: Slices) -> None:
         sliced.keep_slices(model, slices)
 
-    def objective(self, model: Transformer, settings: Settings) -> Objective:
-        if settings.get("compile") and model.ops.gains_from_compiling:
+    def compile(self, model: Transformer, settings: Settings) -> None:
+        if model.ops.gains_from_compiling:
             compile_blocks(model, sliced=settings["slices"] != 1)
-        return Backprop(model)
+
+    def is_capturable(self, model: Transformer) -> bool:
+        return not model.ops.waits_for_device
 
     def activations(self, tokens: int, settings: Settings, device: str) -> int:
         config, tp = self.config, settings["tp"]

@@ -16,9 +16,6 @@ from samestep.files import cache_folder
 from samestep.models import foreign, spill, user_code
 from samestep.models.spec import FirstWeights, ModelSpec, Options, Settings
 
-# Up to this many parameters a model is tried once before the run writes anything.
-TRIED_PARAMETERS = 50_000_000
-
 
 @dataclass(frozen=True)
 class CustomConfig:
@@ -38,6 +35,7 @@ class CustomSpec(foreign.ForeignSpec):
 
     Config = CustomConfig
     title = "module of your own"
+    is_users = True
     unused: ClassVar[Mapping[str, str]] = {
         **foreign.ForeignSpec.unused,
         **dict.fromkeys(foreign.OWN_SHAPE, "give the module its settings with --model-args KEY=VALUE"),
@@ -117,8 +115,6 @@ class CustomSpec(foreign.ForeignSpec):
         with spill.Spill(cache_folder()) if options.sharded else contextlib.nullcontext():
             model = self._construct()
         values = {name: parameter.detach() for name, parameter in model.named_parameters()}
-        if options.trial and sum(value.numel() for value in values.values()) <= TRIED_PARAMETERS:
-            self._try(model)
         foreign.replace_parameters(model, lambda name, parameter: foreign.meta_twin(parameter))
 
         def first(name: str) -> Tensor:
@@ -127,13 +123,6 @@ class CustomSpec(foreign.ForeignSpec):
             return whole
 
         return model, first
-
-    @torch.no_grad()
-    def _try(self, model: nn.Module) -> None:
-        before = {name: buffer.clone() for name, buffer in foreign.stored_buffers(model).items()}
-        with foreign.seeded(0):
-            self.logits(model, torch.zeros((1, self.seq), dtype=torch.long))
-        foreign.require_unchanged(model, before)
 
     def precision(self, model: nn.Module) -> contextlib.AbstractContextManager[Any]:
         return _mixed_precision(next(model.parameters()))

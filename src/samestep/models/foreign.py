@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from samestep.data.micro_batches import IGNORE
 from samestep.engine import noise
-from samestep.engine.module import blocks_of
-from samestep.engine.objective import IGNORE, MicroBatch, Objective
+from samestep.engine.buffers import keep_statistics_in_fp32
+from samestep.engine.module import blocks_of, embeddings_of
 from samestep.errors import UsageError
 from samestep.mesh.hardware import one_thread
 from samestep.models.compiling import compile_method
@@ -41,9 +42,11 @@ class ForeignSpec(ModelSpec):
         "flash": "it has its own attention",
     }
     pinned: ClassVar[Settings] = {"tp": 1, "slices": 1, "flash": False}
+    foreign = True
 
     def build(self, options: Options) -> tuple[nn.Module, FirstWeights]:
         model, first = super().build(options)
+        keep_statistics_in_fp32(model)
         if options.recompute:
             for block in self._blocks(model, "--recompute"):
                 block.forward = functools.partial(self._recomputed, model, block.forward)
@@ -69,36 +72,21 @@ class ForeignSpec(ModelSpec):
         """What the forward pass runs inside."""
         return contextlib.nullcontext()
 
-    def objective(self, model: nn.Module, settings: Settings) -> Objective:
-        if settings.get("compile"):
-            for block in self._blocks(model, "--compile"):
-                compile_method(block, "forward", Ops())
-        return ForeignBackprop(self, model)
+    def compile(self, model: nn.Module, settings: Settings) -> None:
+        for block in self._blocks(model, "--compile"):
+            compile_method(block, "forward", Ops())
 
     def loss(self, model: nn.Module, ids: Tensor, targets: Tensor) -> Tensor:
-        return summed_cross_entropy(self.logits(model, ids), targets)
+        return summed_cross_entropy(self.logits(model, ids.contiguous()), targets)
 
     def extend(self, model: nn.Module, ids: Tensor, cache: Cache) -> Tensor:
         """With no cache of keys and values, each token reads the whole context again."""
         cache["ids"] = torch.cat([cache["ids"], ids], 1) if cache else ids
         return self.logits(model, cache["ids"])[:, -1]
 
-    def backward(self, loss: Tensor) -> None:
-        loss.backward()
-
     @functools.cached_property
     def _embeddings(self) -> set[str]:
-        modules = list(self.skeleton.modules())
-        heads = [
-            each for each in modules if isinstance(each, nn.Linear) and each.out_features == self.vocab_size
-        ]
-        owners = [*heads[-1:], *(each for each in modules if isinstance(each, nn.Embedding))]
-        tables = {id(each._parameters.get("weight")) for each in owners}
-        return {
-            name
-            for name, each in self.skeleton.named_parameters(remove_duplicate=False)
-            if id(each) in tables
-        }
+        return embeddings_of(self.skeleton, self.vocab_size)
 
     def is_embedding(self, name: str) -> bool:
         return name.endswith(TOKEN_ROWS) or name in self._embeddings
@@ -180,27 +168,6 @@ def summed_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return _CrossEntropy.apply(logits.flatten(0, 1), targets.flatten())
 
 
-class ForeignBackprop(Objective):
-    single_backward = True
-
-    def __init__(self, spec: ForeignSpec, model: nn.Module) -> None:
-        self.spec, self.model = spec, model
-        self._constants: dict[str, Tensor] | None = None
-
-    def gradients(self, batch: MicroBatch) -> Mapping[str, Tensor | float]:
-        if self._constants is None:
-            self._constants = {name: each.clone() for name, each in stored_buffers(self.model).items()}
-        loss = self.loss(batch)
-        self.spec.backward(loss)
-        require_unchanged(self.model, self._constants)
-        return {"loss": loss, "targets": (batch.targets != IGNORE).sum()}
-
-    def loss(self, batch: MicroBatch) -> Tensor:
-        if not self.model.training:  # a module that draws noise even now must draw the same on any rank
-            noise.seed(batch.inputs.device, "evaluation")
-        return self.spec.loss(self.model, batch.inputs.contiguous(), batch.targets)
-
-
 def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
     """The buffers that a `state_dict` holds."""
     return {
@@ -209,16 +176,6 @@ def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
         for key, buffer in module._buffers.items()
         if buffer is not None and key not in module._non_persistent_buffers_set
     }
-
-
-def require_unchanged(model: nn.Module, before: Mapping[str, Tensor]) -> None:
-    for name, start in before.items():
-        if not torch.equal(model.get_buffer(name), start):
-            raise UsageError(
-                f"the model changes its buffer {name} as it runs, as BatchNorm does, so its value would depend on "
-                "which rows each rank has seen. Use a layer without running statistics, or register a mere cache "
-                "with persistent=False; samestep.Stepper can train a model with BatchNorm"
-            )
 
 
 @contextlib.contextmanager

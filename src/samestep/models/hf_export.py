@@ -103,6 +103,7 @@ def _write_tensors(saved: SavedModel, folder: Path, form: Form, warn: Callable[[
     """One tensor at a time. The hash covers the trained ones, each once."""
     digest = hashlib.sha256()
     others = {} if form.adapter else saved.spec.beside_weights(warn)
+    others = {name: other for name, other in others.items() if name not in saved.shapes}
     shapes = saved.shapes | {
         name: saved.shapes[other] if isinstance(other, str) else tuple(other.shape)
         for name, other in others.items()

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from samestep.checkpoint.model_file import write_weights
 from samestep.data.chat.template import import_transformers
-from samestep.engine.objective import IGNORE
+from samestep.data.micro_batches import IGNORE
 from samestep.errors import UsageError
 from samestep.files import cache_folder
 from samestep.mesh.hardware import one_thread
@@ -208,6 +208,7 @@ class HuggingFaceSpec(foreign.ForeignSpec):
         return next((getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)), 0.0)
 
     def loss(self, model: nn.Module, ids: Tensor, targets: Tensor) -> Tensor:
+        ids = ids.contiguous()
         if model.training and self._router_weight:
             logits, penalty = self.logits_and_penalty(model, ids, targets)
             return foreign.summed_cross_entropy(logits, targets) + penalty

@@ -70,7 +70,7 @@ class SavedModel(ABC):
 
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the tensors that it stores, which are the trained ones."""
+        """Of the tensors that it stores, which are the trained ones, and any buffers that training has moved."""
         return self.spec.stored_shapes()
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -87,11 +87,19 @@ class SavedModel(ABC):
         rest = self.base.weights(first) if self.base else first
         return lambda name: self.tensor(name) if name in self.shapes else rest(name)
 
+    def buffers(self) -> dict[str, Tensor]:
+        """The buffers that training has moved, such as BatchNorm's statistics. The network makes the others."""
+        own = {
+            name: self.tensor(name) for name, _ in self.spec.skeleton.named_buffers() if name in self.shapes
+        }
+        return (self.base.buffers() if self.base else {}) | own
+
     def build(self, ops: Ops | None = None) -> nn.Module:
         """The whole model on the CPU in fp32, ready to evaluate."""
         model, first = self.spec.build(Options(ops or Ops(flash=True)))
         weights = self.weights(first)
         replace_parameters(model, lambda name, old: nn.Parameter(weights(name), old.requires_grad))
+        model.load_state_dict(self.buffers(), strict=False)
         return model.eval()
 
     def merged(self) -> "SavedModel":
@@ -108,7 +116,8 @@ class _Merged(SavedModel):
     def __init__(self, adapter: SavedModel) -> None:
         assert adapter.base and adapter.spec.lora
         self._adapter, self._frozen, self._lora = adapter, adapter.base, adapter.spec.lora
-        self.spec, self.shapes = replace(adapter.spec, lora=None), adapter.base.shapes
+        self.spec, self._buffers = replace(adapter.spec, lora=None), adapter.buffers()
+        self.shapes = adapter.base.shapes | {name: tuple(each.shape) for name, each in self._buffers.items()}
         self.path, self.name, self.step = adapter.path, adapter.name, adapter.step
         self.recipe, self.hf_files = adapter.recipe, adapter.hf_files
 
@@ -121,6 +130,8 @@ class _Merged(SavedModel):
         return self._adapter.usual_seq
 
     def tensor(self, name: str) -> Tensor:
+        if name in self._buffers:
+            return self._buffers[name]
         with one_thread():  # the same bits whatever the cores, since a run may start from them
             return self._lora.merged(name, self._frozen.tensor(name), self._adapter.tensor)
 
@@ -133,8 +144,14 @@ class ModelFile(SavedModel):
         self.recipe, self.sha256 = self.facts.get("recipe") or {}, self.facts["weights_sha256"]
         self.shapes, self.format = self._file.shapes, self.facts["format"]
         self.hf_files = hf_files.unpack(self._file.metadata.get(hf_files.STORED), path)
-        if self.spec.can_build and self.shapes != self.spec.stored_shapes():
-            raise UsageError(f"{path} is damaged: its tensors are not those of the model that it describes")
+        if self.spec.can_build:
+            buffers = dict(self.spec.skeleton.named_buffers())
+            if {
+                name: self.shapes[name] for name in self.shapes.keys() - buffers
+            } != self.spec.stored_shapes():
+                raise UsageError(
+                    f"{path} is damaged: its tensors are not those of the model that it describes"
+                )
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

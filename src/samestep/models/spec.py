@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from samestep.engine.module import blocks_of
-from samestep.engine.objective import Objective
 from samestep.errors import UsageError
 from samestep.mesh.slices import Slices
 from samestep.models.kinds import KINDS, spec_class
@@ -32,14 +31,13 @@ class Options:
     seed: int = 0
     recompute: bool = False
     sharded: bool = False  # the rank must never hold all the weights
-    trial: bool = False  # a network that may be faulty is to be run once, on the CPU
 
 
 @dataclass(frozen=True)
 class ModelSpec(ABC):
     """One model's architecture, without its weights.
 
-    A subclass sets `Config` and `title`, and writes `network` and `objective`. The other methods expect of the
+    A subclass sets `Config` and `title`, and writes `network`. The other methods expect of the
     network what `LanguageModel` has.
     """
 
@@ -62,6 +60,10 @@ class ModelSpec(ABC):
     """Whether its gradient is autograd's for the cross-entropy of `logits`, which `verify` can then take itself."""
     tuned: ClassVar[bool] = False
     """Whether all its arithmetic goes through `Options.ops`, so that it can be portable and compiles well."""
+    foreign: ClassVar[bool] = False
+    """Whether samestep did not write the module, whose forward pass may then change its buffers."""
+    is_users: ClassVar[bool] = False
+    """Whether the user wrote the module, so that `engine/guards.py` must test it."""
 
     @classmethod
     def from_flags(cls, settings: Settings, earlier: "ModelSpec | None") -> "ModelSpec":
@@ -173,9 +175,19 @@ class ModelSpec(ABC):
 
     # Computing.
 
-    @abstractmethod
-    def objective(self, model: Any, settings: Settings) -> Objective:
-        """What trains and evaluates `model`. `settings` is empty when it is only evaluated."""
+    def compile(self, model: Any, settings: Settings) -> None:  # noqa: B027
+        """Apply --compile to the module's blocks."""
+
+    def is_capturable(self, model: Any) -> bool:
+        """Whether `loss` and its backward pass can be a CUDA graph."""
+        return False
+
+    def loss(self, model: Any, ids: Tensor, targets: Tensor) -> Tensor:
+        """The cross-entropy, summed over the targets that count."""
+        return model.loss(ids, targets)
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
 
     def logits(self, model: Any, ids: Tensor) -> Tensor:
         """[rows, length] ids -> [rows, length, vocab]."""

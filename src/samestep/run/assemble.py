@@ -25,10 +25,7 @@ def build(spec: RunSpec, ops: Ops, plain: bool = False) -> tuple[nn.Module, Firs
     """
     layout = spec.config.layout
     recompute, sharded = layout.recompute and not plain, layout.zero == 3 and spec.ranks > layout.tp
-    options = Options(
-        ops, spec.config.step.seed, recompute, sharded, trial=spec.device == "cpu" and not sharded
-    )
-    module, first = spec.model.build(options)
+    module, first = spec.model.build(Options(ops, spec.config.step.seed, recompute, sharded))
     return module, spec.pretrained.weights(first) if spec.pretrained else first
 
 

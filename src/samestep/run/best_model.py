@@ -52,7 +52,7 @@ def write(
 ) -> None:
     """Collective. Rank 0 holds one whole tensor at a time."""
     spec, tensors = trainer.spec, trainer.full_weights()
-    shapes = {tensor.name: tensor.full_shape for tensor in trainer.partition.tensors}
+    shapes = {tensor.name: tensor.full_shape for tensor in trainer.tensors()}
     facts = {
         "model": spec.model.describe(),
         "step": trainer.steps_done,

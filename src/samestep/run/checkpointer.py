@@ -1,6 +1,7 @@
 """What a run keeps in its folder, and how it starts from what is there."""
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -8,10 +9,13 @@ from typing import Any
 
 from samestep.checkpoint import store
 from samestep.checkpoint.manifest import CHECKPOINTS
+from samestep.checkpoint.session import CheckpointSession, Health, mention_platform_change
 from samestep.config.file import config_text
 from samestep.config.recipe import check_continuation
 from samestep.config.record import record_change
 from samestep.config.resolve import unused_by
+from samestep.engine.callback import Callback
+from samestep.engine.replicas import replicas_of_weights
 from samestep.errors import RunError
 from samestep.mesh import hardware
 from samestep.models import hf_files
@@ -20,9 +24,7 @@ from samestep.report.metrics import write_summary
 from samestep.run import best_model, branch, run_folder
 from samestep.run.kept_base import keep_base
 from samestep.run.live_folder import LiveFolder
-from samestep.run.replicas import ReplicaCheck
 from samestep.run.trainer import Trainer
-from samestep.version import __version__
 
 
 @dataclass
@@ -37,7 +39,7 @@ class Progress:
     running_hash: str = ""
 
 
-class Checkpointer:
+class Checkpointer(Callback):
     """Writes a run's checkpoints, best model, metrics and summary. Every rank must call each method."""
 
     def __init__(self, trainer: Trainer, warn: Callable[[str], None]) -> None:
@@ -45,14 +47,12 @@ class Checkpointer:
         self.spec = spec = trainer.spec
         assert spec.out
         self.out = spec.out  # it and `spec` follow the folder if that moves
-        self.platform: dict[str, Any] = hardware.describe(trainer.mesh.device)
         self.progress = Progress()
         self.saved_step = 0  # of the last checkpoint that was begun or loaded
-        self.owed = False  # whether checkpoints may have been lost with the folder
+        self.needs_resave = False  # whether checkpoints may have been lost with the folder
         self._copying = False
-        self.settled_row: Mapping[str, Any] | None = (
-            None  # the last one logged, while the state is still its step's
-        )
+        # The last row that was logged, while the state is still that step's.
+        self.settled_row: Mapping[str, Any] | None = None
         self._folder: LiveFolder | None = None  # on rank 0
         self._hf_files = hf_files.pack(spec.hf_files)
         self._texts = {  # the config first: it is what marks the folder as a run's
@@ -66,25 +66,35 @@ class Checkpointer:
             keep_every=spec.config.output.keep_every,
             before_publishing=self._sync_log,
         )
-        trainer.before_update = self._before_update
+        self.session = CheckpointSession(
+            self.saver,
+            trainer.mesh,
+            warn,
+            if_strayed="Check the hardware, then continue with --resume",
+            if_diverged="Start again with a lower --max-lr",
+        )
+        self.platform = self.session.platform
+        trainer.engine.callbacks.append(self)
 
     def start(self) -> None:
         """Load the newest intact checkpoint, or else that of --from or the first weights; then record the config."""
-        manifest = store.newest_intact(self.saver.folder, self.world, self.warn) if self.spec.resume else None
+        portable, manifest = self.spec.config.kernels.portable, None
+        if self.spec.resume:
+            manifest = self.session.resume(
+                lambda found: check_continuation(found["recipe"], self.spec.recipe, self.out), portable
+            )
         parent = None if manifest else self.spec.parent
-        if manifest:
-            check_continuation(manifest["recipe"], self.spec.recipe, self.out)
-            self.trainer.restore(manifest)
-            self.saved_step, self.progress = manifest["step"], Progress(**manifest["progress"])
-            self._record_platform(manifest["platform"])
-            self._mention_more_steps(manifest["recipe"]["steps"])
-        elif parent:
+        if parent:
             self.world.together(lambda: parent.check_files(self.world.index, self.world.size))
-            self.trainer.restore(parent)
-            self.progress = Progress(**parent["progress"])
-            self._record_platform(parent["platform"])
-        else:
-            self.trainer.initialise()
+            if not portable:
+                mention_platform_change(parent["platform"], self.trainer.mesh.device, self.warn)
+        self.trainer.start(manifest or parent)
+        if loaded := manifest or parent:
+            self.progress = Progress(**loaded["progress"])
+            self._record_platform(loaded["platform"])
+        if manifest:
+            self.saved_step = manifest["step"]
+            self._mention_more_steps(manifest["recipe"]["steps"])
         best = self.world.on_first(lambda: best_model.adopt(self.spec.best_path, self.spec, self.warn))
         self.progress.best_val_loss, self.progress.best_step = best or (None, None)
 
@@ -99,11 +109,7 @@ class Checkpointer:
             self.save(background=False)
 
     def _record_platform(self, before: dict[str, Any]) -> None:
-        changes = hardware.platform_changes(before, self.platform)
-        if changes and not self.spec.config.kernels.portable:
-            self.warn(
-                f"the platform has changed ({'; '.join(changes)}), so the bits may part from a straight run's"
-            )
+        """Keep, for an audit, the platforms on which the earlier steps were taken."""
         # The recipe's own record has the threads, since a replay can follow them.
         now = {key: value for key, value in self.platform.items() if key != "threads"}
         phases = before.get("earlier", ())
@@ -129,7 +135,7 @@ class Checkpointer:
         assert self._folder
         self._folder.log.sync()
 
-    def _before_update(self) -> None:
+    def before_update(self, step: int) -> None:
         self.settled_row = None
         if self._copying:
             self._copying = False
@@ -142,22 +148,31 @@ class Checkpointer:
     def _begin_saving(self, background: bool) -> None:
         trainer = self.trainer
         self.saver.finish()
-        if trainer.steps_done != self.saved_step or self.owed:
-            state = trainer.state(trainer.partition.counted(self.world.index))
-            tensors, check = trainer.partition.tensors, ReplicaCheck(trainer.weights)
-            self.saver.begin(trainer.steps_done, state, tensors, *self.contents(), background, check)
-            self.saved_step, self.owed, self._copying = trainer.steps_done, False, background
+        if trainer.steps_done != self.saved_step or self.needs_resave:
+            state = trainer.state(trainer.engine.partition.counted(self.world.index), self.world.index == 0)
+            self.session.save(
+                trainer.steps_done, state, trainer.tensors(), *self.contents(), self._health, background
+            )
+            self.saved_step, self.needs_resave, self._copying = trainer.steps_done, False, background
+
+    def _health(self) -> Health:
+        engine = self.trainer.engine
+        weights = engine.state(engine.partition.updated(self.world.index))["weights"]
+        finite = math.isfinite(engine.weights.master.sum().item())
+        spoilt = (
+            None
+            if finite
+            else next((shard.name for shard, values in weights if not values.isfinite().all()), None)
+        )
+        return Health(replicas_of_weights(engine.weights), spoilt)
 
     def contents(self) -> tuple[dict[str, Any], dict[str, str]]:
         """What a checkpoint of this step holds beside its tensors: the manifest's facts, and the files of text."""
-        names = [tensor.name for tensor in self.trainer.partition.tensors]
-        facts = {
-            "samestep": __version__,
-            "recipe": self.spec.recipe,
-            "platform": self.platform,
+        names = [tensor.name for tensor in self.trainer.engine.partition.tensors]
+        facts = self.session.provenance(self.spec.recipe) | {
             "model": self.spec.model.describe(),
-            "updates": dict(zip(names, self.trainer.update.counts, strict=True)),
-            "rule": self.trainer.rule.state_dict(),
+            "updates": dict(zip(names, self.trainer.engine.update.counts, strict=True)),
+            "rule": self.trainer.objective.state_dict(),
             "progress": asdict(self.progress),
         }
         return facts, self._texts | self._hf_files
@@ -175,7 +190,7 @@ class Checkpointer:
 
     def save_summary(self, summary: Mapping[str, Any]) -> None:
         self._in_folder(lambda: self.world.on_first(lambda: write_summary(self.out, summary)))
-        if self.owed:
+        if self.needs_resave:
             self.save(background=False)
 
     def _in_folder(self, write: Callable[[], object]) -> None:
@@ -190,14 +205,14 @@ class Checkpointer:
 
     def follow_folder(self) -> bool:
         """Returns whether the folder had been moved, or had to be mended."""
-        has_saved = bool(self.saved_step) and not self.owed
+        has_saved = bool(self.saved_step) and not self.needs_resave
         found = self.world.on_first(lambda: self._folder.mend(has_saved) if self._folder else None)
         if found is None:
             return False
         with contextlib.suppress(RunError):  # a checkpoint under way has lost its place
             self.saver.finish()
         self.spec, self.out = self.spec.moved_to(Path(found)), Path(found)
-        self.owed = bool(self.trainer.steps_done)
+        self.needs_resave = bool(self.trainer.steps_done)
         self.saver.folder = self.out / CHECKPOINTS
         if not self.world.on_first(self.spec.best_path.exists):
             self.progress.best_val_loss = self.progress.best_step = None

@@ -1,17 +1,17 @@
 """`samestep inspect`: one step taken again, with its rows' text and losses and its tensors' gradients."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from samestep.checkpoint.manifest import Damaged, Manifest, read_manifest
 from samestep.config.flags import Settings
 from samestep.data.mixture import Rows
+from samestep.engine.callback import Callback
 from samestep.engine.engine import Engine
 from samestep.engine.reducer import Reduced
 from samestep.errors import UsageError
@@ -74,45 +74,43 @@ class _OneRow:
         return self.source.rows(np.array([self.index]))
 
 
-class _Inspected(Trainer):
-    norms: dict[str, float] | None = None  # set it to {} to have those of the next gradient
+class _GradientNorms(Callback):
+    """Measures the norm of each tensor's mean gradient."""
 
-    def gradient(self, step: int, flags: Sequence[float] = ()) -> Reduced:
-        reduced = super().gradient(step, flags)
-        if self.norms is not None:
-            squares: dict[str, float] = {}
-            mine = [
-                (part.shard.name, part.values(reduced.gradient).double().square().sum().item())
-                for part in self.partition.counted(self.mesh.rank)
-            ]
-            for theirs in self.mesh.world.gather_json(mine):
-                for name, square in theirs:
-                    squares[name] = squares.get(name, 0.0) + square
-            targets = float(reduced.totals[self.rule.sums.index("targets")]) or 1
-            self.norms = {name: math.sqrt(square) / targets for name, square in squares.items()}
-        return reduced
+    def __init__(self, engine: Engine) -> None:
+        self.mesh, self.parts = engine.mesh, engine.partition.counted(engine.mesh.rank)
+        self.norms: dict[str, float] = {}
+
+    def on_gradient(self, step: int, reduced: Reduced) -> None:
+        mine = [
+            (part.shard.name, part.values(reduced.gradient).double().square().sum().item())
+            for part in self.parts
+        ]
+        squares: dict[str, float] = defaultdict(float)
+        for theirs in self.mesh.world.gather_json(mine):
+            for name, square in theirs:
+                squares[name] += square
+        targets = float(reduced.totals[1]) or 1
+        self.norms = {name: math.sqrt(square) / targets for name, square in squares.items()}
 
 
 def _replay(spec: RunSpec, start: Manifest | None, step: int) -> dict[str, Any]:
     with connect_for(spec) as mesh:
-        trainer = _Inspected(spec, mesh)
-        trainer.restore(start) if start else trainer.initialise()
-        while trainer.steps_done < step - 1:
-            torch.set_num_threads(spec.config.at(trainer.steps_done + 1).kernels.threads)
-            trainer.step()
-        torch.set_num_threads(spec.config.at(step).kernels.threads)
-        rows, dataset = [], spec.dataset()
-        for number, (source, index) in enumerate(dataset.picks(step, 0, dataset.batch)):
+        trainer = Trainer(spec, mesh)
+        trainer.start(start)
+        for _ in trainer.replay(step - 1):
+            pass
+        trainer.pin_threads(step)
+        rows, mixture = [], trainer.batches.mixture
+        for number, (source, index) in enumerate(mixture.picks(step, 0, mixture.batch)):
             ids = source.rows(np.array([index]))[0]
-            ids = ids[
-                : np.flatnonzero(ids >= 0)[-1] + 1
-            ]  # ~id is no target, and only padding follows the last
-            text = spec.corpus.tokenizer.decode(np.where(ids < 0, ~ids, ids).tolist())
-            loss = trainer.mean_loss(_OneRow(source, index, source.seq))
+            last_target = np.flatnonzero(ids >= 0)[-1]  # ~id is no target, and only padding follows the last
+            text = spec.corpus.tokenizer.decode(np.where(ids < 0, ~ids, ids)[: last_target + 1].tolist())
+            loss, _ = trainer.mean_loss([_OneRow(source, index, source.seq)])
             rows.append({"row": number, "source": source.origin(index), "loss": loss, "text": text})
-        trainer.norms = {}
-        row = Engine.step(trainer).row  # the engine's own, which also takes a step that the run left out
+        trainer.engine.callbacks.append(gradient := _GradientNorms(trainer.engine))
+        row = trainer.step(even_if_left_out=True).row
     # What is not finite is what the user is looking for, so it goes first.
-    largest = sorted(trainer.norms.items(), key=lambda item: -math.inf if math.isnan(item[1]) else -item[1])
+    largest = sorted(gradient.norms.items(), key=lambda item: -math.inf if math.isnan(item[1]) else -item[1])
     figures = {name: row[name] for name in ("step", "loss", "lr", "grad_norm")}
     return figures | {"rows": rows, "gradients": [{"name": name, "norm": norm} for name, norm in largest]}

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from samestep.checkpoint.session import mention_unlike_ranks
 from samestep.errors import HostsChanged, flag
 from samestep.files import cache_folder
 from samestep.mesh import hardware
@@ -110,16 +111,6 @@ def _run_rank(spec: RunSpec, listener: Listener, signals: list[int], launcher: s
             launchers = mesh.world.gather_json(launcher)
             mesh.world.on_first(lambda: _claim(spec, stack, launchers))
         listener = stack.enter_context(contextlib.closing(listener if mesh.rank == 0 else Listener()))
-        platforms = mesh.world.gather_json(hardware.describe(mesh.device))
-        odd = next((rank for rank, theirs in enumerate(platforms) if theirs != platforms[0]), None)
-        if odd and not spec.config.kernels.portable:
-            listener.warn(
-                f"rank {odd} runs on {platforms[odd]} and rank 0 on {platforms[0]}: "
-                "on unlike platforms, the bits depend on which rank computes what"
-            )
-        if mesh.world.via_host:
-            listener.warn(
-                "ranks share a GPU, which gives the same bits but is slower than one rank for each GPU"
-            )
+        mention_unlike_ranks(mesh, listener.warn, spec.config.kernels.portable)
         with explaining_shortage(mesh.rank):
             return train(Trainer(spec, mesh), listener, signals)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from samestep import files
 from samestep.checkpoint.manifest import CHECKPOINTS, complete
+from samestep.checkpoint.session import LOCK, lock
 from samestep.errors import UsageError
 from samestep.report.metrics import METRICS, MetricsLog
 from samestep.run import run_folder
@@ -32,7 +33,10 @@ class Anchor:
 
 
 class LiveFolder:
-    """Rank 0's hold on the run folder. It writes `texts` there, and opens the metrics after `step`."""
+    """Keeps the run folder's files in place if it is moved or deleted. Only rank 0 has one.
+
+    It writes `texts` there, and opens the metrics after `step`.
+    """
 
     def __init__(self, path: Path, texts: Mapping[str, str], step: int, warn: Callable[[str], None]) -> None:
         self.texts, self.warn = texts, warn
@@ -51,7 +55,9 @@ class LiveFolder:
     def mend(self, has_saved: bool) -> str | None:
         """Follow a move, and write again what has been deleted. Returns the folder's path if either happened."""
         old, path = self._anchor.path, self._anchor.find()
-        expected = [*self.texts, METRICS, run_folder.LOCK, *[CHECKPOINTS] * has_saved]
+        expected = [*self.texts, METRICS, LOCK]
+        if has_saved:
+            expected.append(CHECKPOINTS)
         if path is None:
             path = files.free_name(old)  # another run may have taken the name
             path.mkdir(parents=True)
@@ -66,8 +72,8 @@ class LiveFolder:
             return None
         self._anchor.close()
         self._anchor = Anchor(path)
-        if not (path / run_folder.LOCK).exists():
-            self._locks.enter_context(run_folder.lock(path / run_folder.LOCK, path, "--out"))
+        if not (path / LOCK).exists():
+            self._locks.callback(lock(path / LOCK, path, "choose another --out").release)
         for name, text in self.texts.items():
             if not (path / name).exists():
                 files.write_text(path / name, text)

@@ -6,8 +6,6 @@ import signal
 import time
 from typing import Any
 
-import torch
-
 from samestep.checkpoint.model_file import weights_sha256
 from samestep.engine.running_hash import chain
 from samestep.errors import RunError
@@ -49,14 +47,13 @@ def _train(
     while trainer.steps_done < last and not stopped_by:
         # What a single rank knows travels with the gradients, so that all decide alike.
         overdue = output.save_every is None and time.monotonic() - last_saved > SAVE_SECONDS
-        torch.set_num_threads(spec.config.at(trainer.steps_done + 1).kernels.threads)
         taken, clock = not spec.leaves_out(trainer.steps_done + 1), time.perf_counter()
         result = trainer.step([max(signals, default=0), overdue, checkpointer.saver.ready])
         row: dict[str, Any] = result.row | (
             speed.add(time.perf_counter() - clock, result.row, result.targets) if taken else {}
         )
         row["hash"] = progress.running_hash = chain(progress.running_hash, result.checksum)
-        stop_signals, overdues, ready = zip(*result.flags, strict=True)
+        stop_signals, overdues, ready = zip(*result.votes, strict=True)
         step, stopped_by = trainer.steps_done, int(max(stop_signals))
 
         if result.skipped:
@@ -65,7 +62,7 @@ def _train(
         elif taken:
             progress.skipped_in_a_row, progress.train_loss = 0, row["loss"]
             progress.first_loss = row["loss"] if progress.first_loss is None else progress.first_loss
-        if advice := trainer.rule.advice():
+        if advice := trainer.objective.advice():
             listener.warn(advice)
         if step == steps or (output.eval_every and step % output.eval_every == 0):
             if measured := _validate(trainer, checkpointer, last=step == steps):
@@ -89,7 +86,11 @@ def _train(
             )
         if all(ready):
             checkpointer.advance()
-        due = any(overdues) or checkpointer.owed or (output.save_every and step % output.save_every == 0)
+        due = (
+            any(overdues)
+            or checkpointer.needs_resave
+            or (output.save_every and step % output.save_every == 0)
+        )
         kept_for_good = output.keep_every and step % output.keep_every == 0
         goes_on = step < last and not stopped_by  # the last save is made below, and needs no copy
         if goes_on and (kept_for_good or (due and not result.skipped)):

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import torch
 
-from samestep.engine.evaluation import EVAL_TOKENS
 from samestep.engine.module import blocks_of
 from samestep.errors import RunError, UsageError
 from samestep.mesh import hardware, limits, shared_memory
@@ -18,6 +17,7 @@ from samestep.mesh.rendezvous import current_job
 from samestep.mesh.tree import buffers_for, maximal_subtrees, split_evenly
 from samestep.run.loop import SAVE_SECONDS
 from samestep.run.spec import RunSpec
+from samestep.run.validation import EVAL_TOKENS
 
 REMEDY = "Try --recompute, a higher --zero, or a smaller --micro-batch or model"
 KERNELS = 50e6  # what a rank adds to the imported program: the libraries' code and work space

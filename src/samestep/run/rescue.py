@@ -45,8 +45,8 @@ def save(checkpointer: Checkpointer) -> int | None:
 
 def _write(checkpointer: Checkpointer, row: dict[str, Any]) -> None:
     trainer, output = checkpointer.trainer, checkpointer.spec.config.output
-    group, partition = trainer.mesh.tp, trainer.partition
-    if not all(group.gather_json(bool(trainer.weights.master.sum().isfinite()))):
+    group, partition = trainer.mesh.tp, trainer.engine.partition
+    if not all(group.gather_json(bool(trainer.engine.weights.master.sum().isfinite()))):
         raise RunError("the weights are not finite")
 
     def log_row() -> None:
@@ -60,5 +60,9 @@ def _write(checkpointer: Checkpointer, row: dict[str, Any]) -> None:
     ]
     saver = store.Saver(checkpointer.saver.folder, group, output.keep, output.keep_every, log_row)
     saver.begin(
-        row["step"], trainer.state(parts), partition.tensors, *checkpointer.contents(), background=False
+        row["step"],
+        trainer.state(parts, group.index == 0),
+        trainer.tensors(),
+        *checkpointer.contents(),
+        background=False,
     )

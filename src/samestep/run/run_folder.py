@@ -11,24 +11,21 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from samestep import files
 from samestep.checkpoint.manifest import CHECKPOINTS, MANIFEST, complete
 from samestep.checkpoint.model_file import KEPT_BASE, model_path
+from samestep.checkpoint.session import LOCK, lock
 from samestep.errors import UsageError
 from samestep.report.metrics import METRICS, SUMMARY
 
 CONFIG = "config.toml"
 TOKENIZER = "tokenizer.json"
 BEST = "best"
-LOCK = ".lock"
 RESCUE_LOCK = ".rescue-lock"  # held by the survivors of a lost rank while they save
 SAVED = ".saved"  # empty; there once the run has had a checkpoint
 LAUNCHERS = ".launchers"  # the torchrun agents that began the run, one a line
 OURS = (CHECKPOINTS, KEPT_BASE, METRICS, SUMMARY, CONFIG, TOKENIZER, BEST)
 RUNS = Path("runs")
-LOCK_SECONDS = 2  # the ranks of a killed run take a moment to go
 
 
 def default_folder(resume: bool) -> Path:
@@ -135,25 +132,7 @@ def claim(out: Path, best: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if _real(best) != model_path(_real(out) / BEST):
             beside = best.with_name(f".{best.name}.samestep-lock")
-            stack.enter_context(lock(beside, best, "--ckpt"))
+            stack.callback(lock(beside, best, "choose another --ckpt").release)
             stack.callback(beside.unlink, missing_ok=True)
-        stack.enter_context(lock(out / LOCK, out, "--out"))
+        stack.callback(lock(out / LOCK, out, "choose another --out").release)
         yield
-
-
-@contextlib.contextmanager
-def lock(path: Path, guarded: Path, flag: str) -> Iterator[None]:
-    try:
-        if path.is_file() and path.stat().st_size:  # ours are empty, and taking a lock empties its file
-            raise UsageError(f"a run would overwrite {path}; move it away, or choose another {flag}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        held = FileLock(path)
-        held.acquire(timeout=LOCK_SECONDS)
-    except Timeout as error:
-        raise UsageError(f"another run is using {guarded}; stop it, or choose another {flag}") from error
-    except OSError as error:
-        raise UsageError(f"cannot use {guarded} as {flag}: {error.strerror}; choose another") from error
-    try:
-        yield
-    finally:
-        held.release()

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from samestep.engine.evaluation import rows_in_a_pass, validation_loss
 from samestep.engine.objective import Objective
 from samestep.errors import RunError, UsageError
 from samestep.mesh import hardware
@@ -18,10 +17,12 @@ from samestep.mesh.mesh import Mesh, connect
 from samestep.mesh.rendezvous import current_job
 from samestep.models.saved import SavedModel
 from samestep.models.spec import Options
+from samestep.objectives.choose import choose_objective
 from samestep.ops.choose import choose_ops, usable_ops
 from samestep.run.assemble import lay_out
 from samestep.run.score_config import ScoreConfig
 from samestep.run.score_text import Replies, Text, choose_text, run_settings
+from samestep.run.validation import mean_loss, rows_in_a_pass
 
 FORMAT = 1
 # Starting a rank on another GPU takes seconds, which only this many passes pay for.
@@ -97,7 +98,7 @@ def score(
     } | ({"t1": saved.config.t1} if "t1" in saved.spec.free else {})
 
 
-def _load(task: Task, device: torch.device) -> Objective:
+def _load(task: Task, device: torch.device) -> Objective[Any]:
     """The whole model, sliced and laid out as a trainer's, but with no gradients or optimizer."""
     saved = task.saved
     slices = saved.recipe.get("slices") or 1
@@ -106,12 +107,12 @@ def _load(task: Task, device: torch.device) -> Objective:
     module, first = saved.spec.build(Options(ops))
     weights, dtype = saved.weights(first), torch.bfloat16 if task.bf16 else torch.float32
     lay_out(saved.spec, module, Mesh(device), slices, dtype).fill(lambda tensor: weights(tensor.name))
-    return saved.spec.objective(module, {})
+    module.load_state_dict(saved.buffers(), strict=False)
+    return choose_objective(saved.spec, module, {})
 
 
-def _mean_loss(task: Task, rule: Objective | None) -> float:
+def _mean_loss(task: Task, objective: Objective[Any] | None) -> float:
     hardware.keep_freed_memory()
     with connect(task.device, threads=task.threads) as mesh:
-        rule = rule or _load(task, mesh.device)
-        shares = task.text.shares(task.seq)
-        return sum(validation_loss(rule, rows, mesh, task.rows) * share for rows, share in shares)
+        objective = objective or _load(task, mesh.device)
+        return mean_loss(objective, mesh, task.text.sources(task.seq), task.rows)[0]

@@ -38,16 +38,15 @@ class Text:
     def bytes(self) -> int:
         return sum(target_bytes(part, self.tokenizer) for part in self.parts)
 
-    def shares(self, seq: int) -> list[tuple[Windows, float]]:
-        """Sets of rows, each with its weight in the mean. A lone set's is 1, so its mean keeps its bits."""
-        counted = []
+    def sources(self, seq: int) -> list[Windows]:
+        """Each part's whole windows, and then one short window of what is left."""
+        sources = []
         for tokens in self.parts:
-            tail = (len(tokens) - 1) % seq
-            counted += [
-                (Windows(tokens, seq), len(tokens) - 1 - tail),
-                (Windows(tokens[-tail - 1 :], tail), tail),
-            ]
-        return [(windows, count / self.targets) for windows, count in counted if count]
+            if len(tokens) > seq:
+                sources.append(Windows(tokens, seq))
+            if tail := (len(tokens) - 1) % seq:
+                sources.append(Windows(tokens[-tail - 1 :], tail))
+        return sources
 
 
 @dataclass(frozen=True)
@@ -69,8 +68,8 @@ class Replies:
     def bytes(self) -> int:
         return sum(len(self.tokenizer.decode(ids).encode()) for ids in self._each())
 
-    def shares(self, seq: int) -> list[tuple[Conversations, float]]:
-        return [(part, len(part) / sum(map(len, self.parts))) for part in self.parts]
+    def sources(self, seq: int) -> list[Conversations]:
+        return self.parts
 
 
 def run_settings(saved: SavedModel) -> Settings:

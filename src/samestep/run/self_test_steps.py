@@ -47,14 +47,15 @@ class Outcome(NamedTuple):
 
 def take_steps(flags: Settings, device: torch.device) -> Outcome:
     trainer = Trainer(resolve_run(Request(RECIPE | flags | {"device": device.type})), Mesh(device))
-    trainer.initialise()
-    first, flat = trainer.weights.master.clone(), trainer.gradient(1).gradient
+    trainer.start()
+    first, flat = trainer.engine.weights.master.clone(), trainer.engine.gradient(1).gradient
     gradients = {
-        part.shard.name: part.values(flat).to("cpu", copy=True) for part in trainer.partition.updated(0)
+        part.shard.name: part.values(flat).to("cpu", copy=True)
+        for part in trainer.engine.partition.updated(0)
     }
-    rows = [trainer.step().row for _ in range(STEPS)]
+    rows = [result.row for result in trainer.replay(STEPS)]
     figures = [(row["loss"], row["grad_norm"]) for row in rows]
-    return Outcome(gradients, (trainer.weights.master - first).cpu(), figures)
+    return Outcome(gradients, (trainer.engine.weights.master - first).cpu(), figures)
 
 
 def find_fault(path: Settings, device: torch.device) -> str | None:

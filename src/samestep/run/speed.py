@@ -30,7 +30,7 @@ class Speedometer:
         """Count a step, and return its figures for the log."""
         now = time.perf_counter()
         seconds = now - self._started_at if self._started_at else seconds
-        self._started_at = now if self._trainer.started else 0.0
+        self._started_at = now if self._trainer.engine.started else 0.0
         self._seen += 1
         if self._seen <= WARM_UP_STEPS + 1:  # a warm-up step counts only until there is a later one
             self._steps, self._tokens, self._seconds, self._exchange_ms = 0, 0, 0.0, 0.0

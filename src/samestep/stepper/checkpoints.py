@@ -1,33 +1,34 @@
 """A user's model, optimizers and schedulers in the checkpoint store."""
 
-import hashlib
 import json
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from torch import Tensor, nn
 
 from samestep import files
 from samestep.checkpoint import store
 from samestep.checkpoint.manifest import MANIFEST, Manifest, complete
+from samestep.checkpoint.session import CheckpointSession, Health, Warn, load_engine
 from samestep.engine import noise
-from samestep.errors import RunError, UsageError
-from samestep.mesh import hardware
+from samestep.engine.replicas import Replica, replicas_of_tensors, replicas_of_weights
+from samestep.engine.tensors import digest
+from samestep.errors import UsageError
 from samestep.mesh.axis import Axis
 from samestep.mesh.mesh import Mesh
 from samestep.mesh.shard import Shard
-from samestep.stepper.folder import FrozenWeights, Lock, lock
+from samestep.seeds import seed_of
+from samestep.stepper.feed import Feed
+from samestep.stepper.folder import FrozenWeights, lock_folder
 from samestep.stepper.packing import Packer, unpack
 from samestep.stepper.sharding import Sharding
-from samestep.stepper.tensors import bytes_of, digest, first_difference, shapes_of, state_of, type_name
-from samestep.version import __version__
-
-# Of the manifest's "library". Version 1, which has no number, keeps frozen weights with the rest.
-VERSION = 2
+from samestep.stepper.tensors import shapes_of, state_of, type_name
+from samestep.upgrade import stepper as upgrade
 
 
 def kinds_of(objects: Sequence[Any], model: nn.Module) -> list[str]:
@@ -61,19 +62,25 @@ class Checkpoints:
     """
 
     def __init__(
-        self,
-        mesh: Mesh,
-        model: nn.Module,
-        recipe: dict[str, Any],
-        data: str,
-        warn: Callable[[str], None],
-        sharding: Sharding | None,
+        self, mesh: Mesh, model: nn.Module, feed: Feed, first: str, warn: Warn, sharding: Sharding | None
     ) -> None:
-        self.mesh, self.model, self.recipe, self.data, self.warn = mesh, model, recipe, data, warn
-        self.sharding = sharding
+        """`first` is the hash of the first micro-batch."""
+        self.mesh, self.model, self.feed, self.first, self.warn = mesh, model, feed, first, warn
+        self.sharding, self.recipe = sharding, feed.order.recipe | (sharding.recipe if sharding else {})
+        self._samples: str | None = None
         # These two matter on rank 0 only.
         self._last: dict[Path, tuple[int, str] | None] = {}  # what this run last resumed from or saved
-        self._held: dict[Path, tuple[Lock, FrozenWeights]] = {}
+        self._held: dict[Path, tuple[FileLock, FrozenWeights]] = {}
+
+    def _session(self, folder: Path, keep: int = 1) -> CheckpointSession:
+        self._samples = self._samples or self.feed.fingerprint(self.mesh.world)
+        return CheckpointSession(
+            store.Saver(folder, self.mesh.world, keep, retry="save again"),
+            self.mesh,
+            self.warn,
+            if_strayed="Outside the Stepper's calls, every rank must change the model and the optimizer alike",
+            if_diverged="Resume from one, with a lower learning rate",
+        )
 
     def _shapes(self) -> dict[str, str]:
         return self.sharding.shapes if self.sharding else shapes_of(self.model)
@@ -95,42 +102,48 @@ class Checkpoints:
             if name in packer.tensors and not tensor.is_complex()
         }
         hashes = {name: digest([tensor]) for name, tensor in frozen.items()}
-        self._require_alike(states, packer.tensors, hashes, step)
-        place = folder.resolve()
+        place, session = folder.resolve(), self._session(folder, keep)
         world.on_first(lambda: self._held[place][1].write({hashes[name]: frozen[name] for name in frozen}))
 
-        library = {"version": VERSION, "data": self.data, "shapes": self._shapes(), "objects": kinds}
+        health = self._health(states, packer.tensors, hashes)
+        library = {"version": upgrade.LIBRARY_VERSION, "data": self.first, "samples": self._samples}
+        library |= {
+            "shapes": self._shapes(),
+            "objects": kinds,
+            "states": [*states.values()],
+            "frozen": hashes,
+        }
         library["generators"] = packer.pack(noise.get_state(self.mesh.device), "generators")
-        self._write(
-            folder, step, packer.tensors, library | {"states": [*states.values()], "frozen": hashes}, keep
+        library["dtypes"] = {name: type_name(tensor) for name, tensor in packer.tensors.items()}
+        shards = [Shard(name, tuple(tensor.shape)) for name, tensor in packer.tensors.items()]
+        state: Any = {"weights": store.as_shards(packer.tensors) if world.index == 0 else []}
+        if self.sharding:
+            engine = self.sharding.engine
+            sharded = engine.state(engine.partition.counted(world.index))
+            state = sharded | {"weights": state["weights"] + sharded["weights"]}
+            shards, library["updates"] = shards + engine.partition.tensors, engine.update.counts
+        session.save(
+            step, state, shards, session.provenance(self.recipe) | {"library": library}, {}, lambda: health
         )
         if world.index == 0:
             self._last[place] = _identity(complete(folder)[0])
             self._held[place][1].remove_unused()
 
-    def _write(
-        self, folder: Path, step: int, tensors: dict[str, Tensor], library: dict[str, Any], keep: int
-    ) -> None:
-        library["dtypes"] = {name: type_name(tensor) for name, tensor in tensors.items()}
-        shards = [Shard(name, tuple(tensor.shape)) for name, tensor in tensors.items()]
-        mine = [shard for shard in shards if shard.numel and self.mesh.rank == 0]
-        state: Any = {
-            "weights": [(each, bytes_of(tensors[each.name]).view(tensors[each.name].dtype)) for each in mine]
-        }
-        if self.sharding:
-            engine, sharded = self.sharding.engine, self.sharding.state()
-            state = {**sharded, "weights": [*state["weights"], *sharded["weights"]]}
-            shards, library["updates"] = shards + engine.partition.tensors, engine.update.counts
-        facts = {"samestep": __version__, "recipe": self.recipe, "library": library}
-        facts["platform"] = hardware.describe(self.mesh.device)
-        try:
-            store.Saver(folder, self.mesh.world, keep).begin(step, state, shards, facts, {}, background=False)
-        except RunError as error:
-            raise type(error)(str(error).replace("--resume", "resume()")) from error
+    def _health(self, states: dict[str, Any], tensors: dict[str, Tensor], hashes: dict[str, str]) -> Health:
+        """`states` are packed, with `tensors` taken out of them. Of the frozen weights there are only `hashes`."""
+        rank, replicas = self.mesh.rank, []
+        if self.mesh.size > 1:
+            plain = hashes | {f"the state of {label}": json.dumps(state) for label, state in states.items()}
+            replicas = replicas_of_tensors(tensors, rank)
+            replicas += [Replica(name, "whole", rank, seed_of(text)) for name, text in plain.items()]
+            if self.sharding:
+                replicas += replicas_of_weights(self.sharding.engine.weights)
+        spoilt = next((name for name, each in self.model.named_parameters() if each.isnan().any()), None)
+        return Health(replicas, spoilt)
 
     def _claim(self, folder: Path, step: int) -> None:
         """Lock the folder, and refuse it if it has checkpoints that this run does not descend from."""
-        place, held = folder.resolve(), lock(folder)
+        place, held = folder.resolve(), lock_folder(folder)
         if found := complete(folder):
             newest, ours = _identity(found[0]), self._last.get(place)
             # One that is older than ours is ours too: the user has removed the newest.
@@ -142,69 +155,40 @@ class Checkpoints:
         if place not in self._held or self._held[place][0] is not held:
             self._held[place] = held, FrozenWeights(folder)
 
-    def _require_alike(
-        self, states: dict[str, Any], tensors: dict[str, Tensor], known: dict[str, str], step: int
-    ) -> None:
-        """A checkpoint holds one copy of each number, so the copies must agree; and no weight may be NaN."""
-        if self.mesh.size > 1:
-            hashes = known | {name: digest([tensor]) for name, tensor in tensors.items()}
-            for label, state in states.items():
-                hashes[f"the state of {label}"] = hashlib.sha256(json.dumps(state).encode()).hexdigest()
-            if odd := first_difference(self.mesh.world, hashes):
-                raise RunError(
-                    f"after {step} steps {odd[0]} differs between ranks 0 and {odd[1]}, so nothing was saved. "
-                    "Outside the Stepper's calls, every rank must change the model and the optimizer alike"
-                )
-        for name, parameter in self.model.named_parameters():
-            if parameter.isnan().any():
-                raise RunError(
-                    f"after {step} steps {name} holds NaN, so nothing was saved. Earlier checkpoints are intact"
-                )
-
-    def resume(self, folder: Path, objects: Sequence[Any]) -> int | None:
-        """The step of the checkpoint that was loaded, if there was one."""
+    def resume(self, folder: Path, objects: Sequence[Any], allow_changed_data: bool) -> int | None:
+        """Load the newest intact checkpoint, if there is one, and return its step."""
         kinds = kinds_of(objects, self.model)
-        manifest = store.newest_intact(folder, self.mesh.world, self.warn)
-        if manifest is not None:
-            self._require_same_run(manifest, kinds)
+        manifest = self._session(folder).resume(
+            lambda found: self._require_same_run(found, kinds, allow_changed_data)
+        )
+        if manifest:
             self.mesh.world.together(lambda: self._load(manifest, objects))
             if self.sharding:
-                self.sharding.load(manifest)
+                names = [tensor.name for tensor in self.sharding.engine.partition.tensors]
+                updates = dict(zip(names, manifest["library"]["updates"], strict=True))
+                load_engine(self.sharding.engine, manifest, updates)
         self._last[folder.resolve()] = _identity(manifest.path) if manifest else None
-        return None if manifest is None else manifest["step"]
+        return manifest["step"] if manifest else None
 
-    def _require_same_run(self, manifest: Manifest, kinds: list[str]) -> None:
+    def _require_same_run(self, manifest: Manifest, kinds: list[str], allow_changed_data: bool) -> None:
         if "library" not in manifest.contents:
             raise UsageError(f"{manifest.path} was written by `samestep train`; continue it with --resume")
-        saved = manifest["library"]
-        if saved.get("version", 1) > VERSION:
-            raise UsageError(f"{manifest.path} was written by a newer samestep. Upgrade samestep")
+        saved = upgrade.library(manifest["library"], manifest.path)
         before = {**manifest["recipe"], "what is saved beside the model": saved["objects"], **saved["shapes"]}
         now = {**self.recipe, "what is saved beside the model": kinds, **self._shapes()}
-        if changes := changes_between(before, now):
-            raise UsageError(
-                f"cannot resume {manifest.path} with another recipe: {changes}. Undo that, or use another folder"
-            )
-        if changes := "; ".join(
-            hardware.platform_changes(manifest["platform"], hardware.describe(self.mesh.device))
+        require_same_recipe(before, now, manifest.path)
+        if not allow_changed_data and (
+            saved["data"] != self.first or saved["samples"] not in (None, self._samples)
         ):
-            self.warn(f"the platform has changed ({changes}), so the bits may part from a straight run's")
-        elif saved["data"] != self.data:
-            self.warn(
-                "the data has changed since the checkpoint, so the bits will part from a straight run's"
-            )
+            raise changed_data(manifest.path)
 
     def _load(self, manifest: Manifest, objects: Sequence[Any]) -> None:
-        saved, device = manifest["library"], self.mesh.device
-        shards = {name: Shard(name, tuple(manifest["tensors"][name]["shape"])) for name in saved["dtypes"]}
-        flats = {
-            name: torch.empty(shard.numel, dtype=getattr(torch, saved["dtypes"][name]))
-            for name, shard in shards.items()
-        }
-        store.load(manifest, {"weights": [(shards[name], flat) for name, flat in flats.items()]})
-        tensors = {name: flat.view(shards[name].full_shape) for name, flat in flats.items()}
+        saved, device = upgrade.library(manifest["library"], manifest.path), self.mesh.device
+        tensors = store.load_whole(
+            manifest, {name: getattr(torch, dtype) for name, dtype in saved["dtypes"].items()}
+        )
         current, stored = state_of(self.model), FrozenWeights(manifest.path.parent)
-        for name, sha256 in saved.get("frozen", {}).items():
+        for name, sha256 in saved["frozen"].items():
             tensors[name] = stored.read(name, sha256, current[name])
         weights: Any = OrderedDict(unpack(saved["states"][0], tensors, noise.CPU))
         # Without their versions, modules would take the state for that of an old torch, and convert it.
@@ -241,10 +225,24 @@ def _whole_state(stateful: Any, world: Axis) -> Any:
     return state
 
 
-def changes_between(before: dict[str, Any], now: dict[str, Any]) -> str:
-    names = [name for name in before | now if before.get(name) != now.get(name)]
-    listed = [f"{name} was {before.get(name, 'absent')}, now {now.get(name, 'absent')}" for name in names[:5]]
-    return "; ".join(listed + [f"and {len(names) - 5} more"] * (len(names) > 5))
+def require_same_recipe(before: Mapping[str, Any], now: Mapping[str, Any], where: object) -> None:
+    names = [name for name in {**before, **now} if before.get(name) != now.get(name)]
+    changes = [
+        f"{name} was {before.get(name, 'absent')}, now {now.get(name, 'absent')}" for name in names[:5]
+    ]
+    if len(names) > 5:
+        changes.append(f"and {len(names) - 5} more")
+    if changes:
+        raise UsageError(
+            f"cannot resume {where} with another recipe: {'; '.join(changes)}. Undo that, or start a new run"
+        )
+
+
+def changed_data(where: object) -> UsageError:
+    return UsageError(
+        f"the data has changed since {where} was saved, so the run would part from a straight one. "
+        "Restore the data, or pass allow_changed_data=True"
+    )
 
 
 def _undo_casts(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:

@@ -1,12 +1,10 @@
-"""Models and results that cannot be made exact, refused with the reason."""
+"""Models that cannot be made exact, refused with the reason."""
 
-import numbers
-from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from samestep.errors import UsageError
 
@@ -46,48 +44,3 @@ def device_of(model: Any) -> torch.device:
         listed = " and ".join(sorted(map(str, devices)))
         raise UsageError(f"the model is on {listed}. Move all of it to the CPU or to one CUDA device")
     return devices.pop()
-
-
-def require_own_parameters(used: Iterable[Tensor], model: nn.Module) -> None:
-    """A parameter outside the model would be left with the gradient of one rank's micro-batches."""
-    own = set(map(id, model.parameters()))
-    for leaf in used:
-        if isinstance(leaf, nn.Parameter) and leaf.requires_grad and id(leaf) not in own:
-            raise UsageError(
-                f"the loss depends on a parameter of shape {tuple(leaf.shape)} that is not in the Stepper's model. "
-                "Put all that is trained in one module, such as a ModuleList, and freeze the rest with "
-                "requires_grad_(False)"
-            )
-
-
-def number(name: str, value: Any) -> float:
-    if isinstance(value, Tensor) and value.numel() == 1:
-        return float(value.detach())
-    if isinstance(value, numbers.Real):
-        return float(value)
-    what = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-    raise UsageError(f"{name} must be one number, the sum over the micro-batch, not {what}")
-
-
-def numbers_in(sums: Any) -> float | dict[str, float]:
-    if isinstance(sums, Mapping):
-        return {str(name): number(repr(name), value) for name, value in sums.items()}
-    return number("the sum", sums)
-
-
-def unpack(result: Any) -> tuple[Any, float, Mapping[Any, Any] | None]:
-    """What a user's function returned, as its sum, its count and any gradients."""
-    if not isinstance(result, tuple) or len(result) not in (2, 3):
-        raise UsageError(
-            "the function must return (sum, count): the loss summed over the micro-batch's targets, and how many "
-            f"there are. It returned {type(result).__name__}. For a mean over n targets, return (mean * n, n)"
-        )
-    count = number("the count", result[1])
-    if not 0 <= count < float("inf"):
-        raise UsageError(f"the count of targets must be finite and at least 0, not {count}")
-    if len(result) == 3 and not isinstance(result[2], Mapping):
-        raise UsageError(
-            "the function's third result must be a dict of gradients by parameter name, "
-            f"not {type(result[2]).__name__}"
-        )
-    return result[0], count, result[2] if len(result) == 3 else None

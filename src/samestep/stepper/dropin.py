@@ -4,7 +4,7 @@ A framework keeps its loop, optimizer, schedule and checkpoints. Its loader is r
 item for each step, and a `Stepper` reads the real data.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,23 +12,31 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import BatchSampler, DataLoader
 
+from samestep.checkpoint.session import mention_platform_change
 from samestep.engine import noise
+from samestep.engine.replicas import first_stray, replicas_of_tensors
+from samestep.engine.tensors import as_bytes, digest
 from samestep.errors import RunError, UsageError
 from samestep.mesh import hardware
 from samestep.mesh.mesh import Mesh
-from samestep.stepper.checkpoints import changes_between
+from samestep.stepper.checkpoints import changed_data, require_same_recipe
 from samestep.stepper.feed import length_of
+from samestep.stepper.gradients import trainable
 from samestep.stepper.packing import Packer, unpack
 from samestep.stepper.stepper import Stepper
-from samestep.stepper.tensors import bytes_of, digest, first_difference, type_name
-
-VERSION = 1  # of `LoaderStepper.record`
+from samestep.stepper.tensors import frozen_weights, type_name
+from samestep.upgrade import stepper as upgrade
 
 
 class LoaderStepper(Stepper):
-    """A Stepper that reads what one process would read from `loader` if its batch size were `batch`."""
+    """A Stepper that reads what one process would read from `loader` if its batch size were `batch`.
 
-    def __init__(self, model: nn.Module, loader: Any, **options: Any) -> None:
+    `bystanders()` gives the framework's objects in which its step keeps count.
+    """
+
+    def __init__(
+        self, model: nn.Module, loader: Any, bystanders: Callable[[], list[object]], **options: Any
+    ) -> None:
         if not isinstance(loader, DataLoader):
             raise UsageError(
                 f"samples are chosen by position, so training needs a DataLoader, not a {type(loader).__name__}"
@@ -50,42 +58,85 @@ class LoaderStepper(Stepper):
             **options,
         )
         self.mesh, self.steps_per_epoch = self._mesh, self._order.steps_per_epoch
+        self._bystanders = bystanders
+
+    def _find_mean(self, *_: Any) -> None:
+        """A drop-in makes the sum itself."""
 
     def peek(self, step: int) -> Any:
         """A copy of one of the step's micro-batches, for callbacks to look at."""
         with noise.undisturbed(self.mesh.device):
             return self._feed.peek(step)
 
-    def rows(self, step: int) -> list[int]:
-        """The sizes of this rank's micro-batches in a step, in the order in which they are run."""
-        rows = self._order.rows(step)
-        return [rows[index] for index in self._feed.mine if rows[index]]
+    @property
+    def rows(self) -> int:
+        """The size of the micro-batch that the function has just been given."""
+        assert self._gradients and self._gradients.objective.running
+        return self._gradients.objective.running.rows
 
-    def record(self) -> dict[str, Any]:
-        """What a framework's checkpoint must hold for `require_same_run`."""
-        platform = hardware.describe(self.mesh.device)
-        return {"version": VERSION, "recipe": self._order.recipe, "platform": platform}
+    def is_idle(self, step: int) -> bool:
+        """Whether this rank has no micro-batch in a step."""
+        return not any(self._order.rows(step)[index] for index in self._feed.mine)
 
-    def require_same_run(self, saved: Mapping[str, Any] | None, where: object) -> None:
-        now = self.record()
+    def record(self, same_data: bool = True) -> dict[str, Any]:
+        """Collective: what a framework's checkpoint must hold for `require_same_run`, but for `frozen`.
+
+        Without `same_data`, it says nothing of the samples, which are meant to change from epoch to epoch.
+        """
+        recipe = self._order.recipe
+        return {
+            "version": upgrade.RECORD_VERSION,
+            "recipe": recipe
+            if same_data
+            else {name: recipe[name] for name in ("batch", "micro_batch", "seed")},
+            "platform": hardware.describe(self.mesh.device),
+            "samples": self._feed.fingerprint(self.mesh.world) if same_data else None,
+        }
+
+    def require_same_run(
+        self, saved: Mapping[str, Any] | None, now: Mapping[str, Any], where: object, allow_changed_data: bool
+    ) -> None:
+        """Compare the upgraded record of a checkpoint that the framework has loaded with this run's."""
         if saved is None:
             self._warn(f"{where} has no record of samestep's recipe, so this run may not continue it exactly")
-        elif saved["version"] > VERSION:
-            raise UsageError(f"{where} was written by a newer samestep. Upgrade samestep")
-        elif changes := changes_between(saved["recipe"], now["recipe"]):
-            raise UsageError(f"cannot resume {where} with another recipe: {changes}. Undo that")
-        elif changes := "; ".join(hardware.platform_changes(saved["platform"], now["platform"])):
-            self._warn(f"the platform has changed ({changes}), so the bits may part from a straight run's")
+            return
+        recipe = (
+            saved["recipe"] if now["samples"] else {name: saved["recipe"][name] for name in now["recipe"]}
+        )
+        require_same_recipe(recipe, now["recipe"], where)
+        if not allow_changed_data and now["samples"] and saved["samples"] not in (None, now["samples"]):
+            raise changed_data(where)
+        for name, parameter in self._model.named_parameters():
+            if name in saved["frozen"] and digest([parameter]) != saved["frozen"][name]:
+                raise UsageError(
+                    f"cannot resume {where}: the frozen weight {name} is not what that run had, and the checkpoint "
+                    "did not restore it. Build the model with the frozen weights of the saved run"
+                )
+        mention_platform_change(saved["platform"], self.mesh.device, self._warn)
 
     def require_same_weights(self) -> None:
         """Collective. A callback that changes the model on some ranks only would otherwise go unnoticed."""
         if self.ranks > 1:
-            trained = {name: digest([p]) for name, p in self._model.named_parameters() if p.requires_grad}
-            if odd := first_difference(self.mesh.world, trained):
+            mine = replicas_of_tensors(trainable(self._model), self.rank)
+            if stray := first_stray(self.mesh.world.gather_json(mine)):
                 raise RunError(
-                    f"{odd[0]} differs between ranks 0 and {odd[1]}. Callbacks and hooks must change the model "
+                    f"{stray[0]} differs between ranks 0 and {stray[1]}. Callbacks and hooks must change the model "
                     "and the optimizer alike on every rank"
                 )
+
+
+def with_frozen(record: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+    """Complete a record as it is saved. A framework may store only the trained weights, as PEFT does."""
+    return {**record, "frozen": {name: digest([weight]) for name, weight in frozen_weights(model).items()}}
+
+
+def require_private_names(package: str, owner: object, *names: str) -> None:
+    """Refuse a version of a framework that lacks a name that a drop-in overrides. It would train without us."""
+    if missing := [name for name in names if not hasattr(owner, name)]:
+        raise ImportError(
+            f"this version of {package} has no {missing[0]}, which samestep needs to take over the step. "
+            f"Install a version that samestep's extra allows, or upgrade samestep"
+        )
 
 
 def from_rank(mesh: Mesh, source: int, value: Any) -> Any:
@@ -101,7 +152,7 @@ def from_rank(mesh: Mesh, source: int, value: Any) -> Any:
         tensor = tensors[name] = torch.empty(shape, dtype=getattr(torch, dtype))
         if mesh.rank == source:
             tensor.copy_(packer.tensors[name])
-        mesh.world.broadcast(bytes_of(tensor), source)
+        mesh.world.broadcast(as_bytes(tensor), source)
     return unpack(packed, tensors, mesh.device)
 
 

@@ -3,8 +3,7 @@
 import copy
 import itertools
 import pickle
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,17 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from samestep.engine import noise
-from samestep.engine.objective import MicroBatch
+from samestep.engine.tensors import digest
 from samestep.errors import UsageError
 from samestep.mesh import hardware
+from samestep.mesh.axis import Axis
+from samestep.objectives.function import Samples
+from samestep.seeds import seed_of
 from samestep.stepper.order import Order
-from samestep.stepper.tensors import digest
 
 Collate = Callable[[list[Any]], Any]
 Mine = Sequence[int]  # the indices of a rank's micro-batches in each step
+FINGERPRINTED = 4096  # samples that a checkpoint's hash of the data covers, at most
 
 
 def length_of(data: Any) -> int:
@@ -43,21 +45,6 @@ def fetch(data: Any, indices: list[int], collate: Collate, *position: int | str)
     with hardware.one_thread():  # as in a loader's worker
         at_once = getattr(data, "__getitems__", None)
         return collate(at_once(indices) if at_once else [data[index] for index in indices])
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
-        return batch
-    if isinstance(batch, Tensor):
-        return batch.to(device, non_blocking=True)
-    if isinstance(batch, MutableMapping):
-        moved = copy.copy(batch)
-        moved.update({key: to_device(value, device) for key, value in batch.items()})
-        return moved
-    if isinstance(batch, list | tuple):
-        values = [to_device(value, device) for value in batch]
-        return getattr(batch, "_make", type(batch))(values)
-    return batch.to(device) if hasattr(batch, "to") else batch
 
 
 def _contents(batch: Any) -> Iterator[Tensor]:
@@ -88,8 +75,12 @@ class MicroBatches:
         step, index, indices = position
         return fetch(self.data, indices, self.collate, self.seed, "data", step, index)
 
-    def fingerprint(self, order: Order) -> str:
-        """Of the first micro-batch: enough to notice an unseeded split, or a generator that we cannot seed."""
+    def reader(self, data: Any) -> Callable[[list[int]], Any]:
+        """A function that collates any samples of `data`, outside any step."""
+        return lambda indices: fetch(data, indices, self.collate, self.seed, "rehearsal")
+
+    def hash_first(self, order: Order) -> str:
+        """Hash the first micro-batch: enough to notice an unseeded split, or a generator that we cannot seed."""
         first, again = (digest(_contents(self[0, 0, order.indices(0, 0)])) for _ in range(2))
         if first != again:
             raise UsageError(
@@ -100,31 +91,43 @@ class MicroBatches:
         return first[:16]
 
 
-class AnyMicroBatch(MicroBatch):
-    """Its `inputs` are whatever `collate` made, and it has no separate targets."""
-
-    def to(self, device: torch.device) -> MicroBatch:
-        return replace(self, inputs=to_device(self.inputs, device))
-
-
 class Feed:
-    """The engine's `Dataset`: this rank's micro-batches, read ahead by `workers` processes if there are any."""
+    """The engine's `Batches`: this rank's micro-batches, read ahead by `workers` processes if there are any."""
 
     def __init__(
         self, source: MicroBatches, order: Order, mine: Mine, workers: int, device: torch.device
     ) -> None:
         self.source, self.order, self.mine, self.workers, self.device = source, order, mine, workers, device
-        self.batch = order.batch
         self._ahead: Iterator[Any] = iter(())
         self._next: tuple[int, int] | None = None
         self._peeked: dict[tuple[int, int], Any] = {}
 
-    def rows(self, step: int, start: int, stop: int) -> MicroBatch:
-        index, peeked, self._peeked = start // self.order.micro_batch, self._peeked, {}
-        inputs: Any = peeked.get((step, index))
-        if (step, index) not in peeked and self.order.rows(step)[index]:
-            inputs = self._read(step, index)
-        return AnyMicroBatch(inputs, torch.empty(0), step, index, start)
+    def rows(self, step: int) -> list[int]:
+        return self.order.rows(step)
+
+    def load(self, step: int, index: int) -> Samples:
+        peeked, self._peeked = self._peeked, {}
+        collated = peeked[step, index] if (step, index) in peeked else self._read(step, index)
+        return self._placed(collated, step, index)
+
+    def load_directly(self, step: int, index: int) -> Samples:
+        """Read any micro-batch in this process, and leave the workers where they are."""
+        return self._placed(self.source[step, index, self.order.indices(step, index)], step, index)
+
+    def _placed(self, collated: Any, step: int, index: int) -> Samples:
+        return Samples(collated, self.order.rows(step)[index], step, index, index * self.order.micro_batch)
+
+    def fingerprint(self, world: Axis) -> str:
+        """Collective: a hash of the first epoch's samples, or of its first `FINGERPRINTED`."""
+        order = self.order
+        positions = _positions(order, range(order.micro_batches), 0, 0)
+        count = min(order.steps_per_epoch * order.micro_batches, -(-FINGERPRINTED // order.micro_batch))
+        mine = itertools.islice(positions, world.index, count, world.size)
+        with noise.undisturbed(noise.CPU):
+            hashes = world.together(
+                lambda: [digest(_contents(self.load_directly(*at).collated)) for at in mine]
+            )
+        return f"{seed_of(*sorted(each for theirs in hashes for each in theirs)):x}"
 
     def peek(self, step: int) -> Any:
         """A copy of this rank's first micro-batch in a step, or of the step's first if the rank has none."""

@@ -1,46 +1,33 @@
 """What a folder of `Stepper` checkpoints has beside them: its lock, and the frozen weights that they share."""
 
 import contextlib
-import fcntl
 import os
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
 
+from filelock import FileLock
 from torch import Tensor
 
 from samestep import files
 from samestep.checkpoint.manifest import Damaged, complete, read_manifest
+from samestep.checkpoint.session import LOCK, lock
 from samestep.checkpoint.store import write_tensors
 from samestep.checkpoint.tensor_file import TensorFile
-from samestep.errors import RunError, UsageError
-from samestep.stepper.tensors import bytes_of, digest
+from samestep.engine.tensors import as_bytes, digest
+from samestep.errors import RunError
+from samestep.upgrade import stepper as upgrade
 
 # A second Stepper in one process, as in a notebook, shares the first one's lock.
-_locks: weakref.WeakValueDictionary[tuple[int, int], "Lock"] = weakref.WeakValueDictionary()
+_locks: weakref.WeakValueDictionary[tuple[int, Path], FileLock] = weakref.WeakValueDictionary()
 
 
-class Lock:
-    """Keeps other jobs from saving in a folder, until this object or its process ends."""
-
-    def __init__(self, folder: Path) -> None:
-        descriptor = os.open(folder, os.O_RDONLY)
-        weakref.finalize(self, os.close, descriptor)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(
-                f"another job is saving in {folder}. Stop it, or save in another folder"
-            ) from None
-        except OSError:
-            pass  # a file system without locks: `save` still notices checkpoints that are not its own
-
-
-def lock(folder: Path) -> Lock:
-    folder.mkdir(parents=True, exist_ok=True)
-    status = folder.stat()
-    key = status.st_dev, status.st_ino
-    held = _locks[key] = _locks.get(key) or Lock(folder)
+def lock_folder(folder: Path) -> FileLock:
+    """Keep other jobs from saving in `folder`, for as long as the result is kept."""
+    key, path = (os.getpid(), folder.resolve()), folder / LOCK
+    held = _locks.get(key)
+    if held is None or not path.exists():
+        held = _locks[key] = lock(path, folder, "save in another folder")
     return held
 
 
@@ -62,7 +49,7 @@ class FrozenWeights:
                 path.parent.mkdir(exist_ok=True)
                 try:
                     with files.replacing(path) as draft:
-                        write_tensors({"bytes": bytes_of(tensor)}, draft)
+                        write_tensors({"bytes": as_bytes(tensor)}, draft)
                 except OSError as error:
                     raise RunError(
                         f"could not write {path}: {error}. Older checkpoints are intact"
@@ -94,7 +81,9 @@ class FrozenWeights:
         except Damaged:
             return  # it may be repaired, and need them
         used = {
-            self._path(sha256) for each in manifests for sha256 in each["library"].get("frozen", {}).values()
+            self._path(sha256)
+            for each in manifests
+            for sha256 in upgrade.library(each["library"], each.path)["frozen"].values()
         }
         for path in {*stored} - used:
             path.unlink()

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samestep.engine.tensors import as_real
 from samestep.errors import UsageError
-from samestep.stepper.tensors import as_real
 
 SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list}
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import multiprocessing
 import operator
 import os
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from samestep.checkpoint.session import mention_unlike_ranks
 from samestep.errors import UsageError
 from samestep.mesh import hardware
 from samestep.mesh import launch as processes
@@ -103,22 +105,9 @@ def _leave(connection: contextlib.AbstractContextManager[Mesh], ours: bool, pid:
 
 def compare_ranks(mesh: Mesh, fingerprints: list[str], micro_batches: int) -> None:
     """Collective: refuse ranks whose data differ, and mention what wastes some or may change their bits."""
-    gpu = str(torch.cuda.get_device_properties(mesh.device).uuid) if mesh.device.type == "cuda" else None
-    gpus, platforms = zip(*mesh.world.gather_json((gpu, hardware.describe(mesh.device))), strict=True)
-    if gpu and len(set(gpus)) < mesh.size:
-        warn(
-            mesh,
-            "two ranks have their model on the same GPU, which gives the same bits but no speed. "
-            "Under torchrun, move the model to the GPU that LOCAL_RANK names",
-        )
-    for rank in range(1, mesh.size):
-        if platforms[rank] != platforms[0]:
-            warn(
-                mesh,
-                f"rank {rank} runs on {platforms[rank]} and rank 0 on {platforms[0]}: "
-                "on unlike platforms, the bits depend on which rank computes what",
-            )
-        elif fingerprints[rank] != fingerprints[0]:
+    alike = mention_unlike_ranks(mesh, functools.partial(warn, mesh))
+    for rank, theirs in enumerate(fingerprints):
+        if alike[rank] and theirs != fingerprints[0]:  # another platform may round the data otherwise
             raise UsageError(
                 f"ranks 0 and {rank} have different data. Give every rank the whole dataset, and seed whatever "
                 "splits or generates it"
@@ -141,7 +130,7 @@ def warn(mesh: Mesh, message: str) -> None:
 
 
 @contextlib.contextmanager
-def meeting(mesh: Mesh, method: str, facts: dict[str, Any]) -> Iterator[None]:
+def require_same_call(mesh: Mesh, method: str, facts: dict[str, Any]) -> Iterator[None]:
     """Check that every rank is in the same call, before messages of unlike lengths can cross."""
     try:
         if mesh.size > 1:

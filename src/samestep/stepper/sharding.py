@@ -8,20 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.checkpoint import store
-from samestep.checkpoint.manifest import Manifest
+from samestep.engine.buffers import keep_statistics_in_fp32
 from samestep.engine.engine import Engine
-from samestep.engine.module import ShardedModule
+from samestep.engine.module import ShardedModule, embeddings_of
+from samestep.engine.tensors import digest
 from samestep.engine.weights import full_tensors
 from samestep.errors import UsageError
 from samestep.mesh.mesh import Mesh
+from samestep.objectives.function import FunctionObjective, require_gradients
 from samestep.ops.choose import choose_ops, usable_ops
 from samestep.optim.config import OptimConfig
 from samestep.optim.update import OPTIMIZERS
-from samestep.stepper.buffers import statistics_of
 from samestep.stepper.feed import Feed
-from samestep.stepper.objective import UserObjective, largest, require_gradients
-from samestep.stepper.tensors import digest, shapes_of
+from samestep.stepper.tensors import frozen_weights, shapes_of
 
 OPTIONS = ("wd", "clip", "betas", "adam_eps", "momentum", "bias_correction")
 
@@ -54,36 +53,33 @@ class Sharding:
                 f"{odd[0]} is {old[odd[0]].dtype}, but the Stepper's optimizers take fp32 weights, "
                 "or with bf16=True also bf16 ones"
             )
-        self.mesh, self.model, self.order, self.shapes = mesh, model, feed.order, shapes_of(model)
+        self.mesh, self.model, self.shapes = mesh, model, shapes_of(model)
         self.recipe: dict[str, Any] = {"optimizer": config.optimizer, "bf16": bf16}
         self.recipe |= {name: repr(getattr(config, name)) for name in OPTIONS}
-        self.recipe["the hash of the frozen weights"] = digest(
-            p for p in old.values() if not p.requires_grad
-        )[:16]
-        tables = {each.weight.shape for each in model.modules() if isinstance(each, nn.Embedding)}
-        embeddings = {name for name, parameter in old.items() if parameter.shape in tables}
+        self.recipe["the hash of the frozen weights"] = digest(frozen_weights(model).values())[:16]
+        embeddings = embeddings_of(model)
 
         self.sharded = ShardedModule(model, mesh, dtype, zero)
         self.sharded.fill(lambda tensor: old[tensor.name].detach())
-        for buffer in statistics_of(model):  # a norm layer's kernel wants them in its weight's type
-            buffer.data = buffer.to(dtype) if buffer.is_floating_point() else buffer
+        if bf16:
+            keep_statistics_in_fp32(model)
         trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        self._objective, self._lr = UserObjective(model, trained, single_backward=zero >= 2), 0.0
+        self.objective = FunctionObjective(model, trained, single_backward=zero >= 2)
         self.engine = Engine(
             self.sharded,
-            self._objective,
+            self.objective,
             feed,
             ops=choose_ops(usable_ops("tuned", mesh.device.type), mesh.device.type),
             optimizer=config,
-            schedule=lambda step: self._lr,
-            micro_batch=self.order.micro_batch,
             seed=feed.source.seed,
             is_embedding=embeddings.__contains__,
         )
-        feed.mine = self.engine.reducer.mine
+        self.accumulator = self.engine.accumulator
+        feed.mine = self.accumulator.reducer.mine
         self._marks, self._in_use = self._mark(), False
-        for module in model.modules() if zero == 3 else ():
-            module.register_state_dict_pre_hook(self._refuse_state_dict)
+        if zero == 3:
+            for module in model.modules():
+                module.register_state_dict_pre_hook(self._refuse_state_dict)
 
     def _mark(self) -> dict[str, tuple[int, int, bool]]:
         return {name: (id(p), p._version, p.requires_grad) for name, p in self.model.named_parameters()}
@@ -109,14 +105,13 @@ class Sharding:
         finally:
             self._marks, self._in_use = self._mark(), False
 
-    def step(self, function: Any, step: int, lr: float) -> tuple[float, dict[str, float], float]:
-        """The mean loss, which is NaN if the step was skipped, the metrics, and the gradient's norm."""
-        self._objective.begin(function, self.order.rows(step))
-        self._lr, self.engine.steps_done = lr, step - 1
+    def step(self, step: int, lr: float) -> tuple[float, dict[str, float], float]:
+        """Take a step. Returns the mean loss (NaN if it was skipped), the metrics, and the gradient's norm."""
         self.engine.accumulate(step)
-        result = self.engine.step(self._objective.flags())
+        result = self.engine.step(step, lr, [self.objective.has_metrics])
         require_gradients(result.targets, result.touched)
-        metrics = self._objective.end(self.mesh.world, step, largest(result.flags), result.skipped)
+        has_metrics = any(vote for (vote,) in result.votes)
+        metrics = self.objective.finish(self.mesh.world, step) if has_metrics else {}
         return math.nan if result.skipped else result.row["loss"], metrics, result.row["grad_norm"]
 
     def whole_parameters(self) -> dict[str, Tensor]:
@@ -124,15 +119,3 @@ class Sharding:
         frozen = self.sharded.frozen
         held = [(part.shard, part.values(frozen.master)) for part in frozen.partition.counted(self.mesh.rank)]
         return dict(self.engine.full_weights()) | dict(full_tensors(self.mesh, frozen.partition, held))
-
-    def state(self) -> store.State:
-        """This rank's share of the master weights and the optimizer's state."""
-        return self.engine.state(self.engine.partition.counted(self.mesh.rank))
-
-    def load(self, manifest: Manifest) -> None:
-        engine = self.engine
-        self.mesh.world.together(
-            lambda: store.load(manifest, engine.state(engine.partition.updated(self.mesh.rank)))
-        )
-        engine.update.counts = manifest["library"]["updates"]
-        engine.weights.publish()

@@ -13,23 +13,31 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
-from samestep.engine import noise
+from samestep.engine import guards, noise
+from samestep.engine.evaluation import evaluate
 from samestep.engine.objective import Objective
+from samestep.engine.tensors import copy_from_first, to_device
 from samestep.errors import UsageError
 from samestep.mesh.tree import split_evenly
-from samestep.stepper import checks
+from samestep.objectives.function import FunctionObjective, Samples, means_of
+from samestep.stepper import checks, rehearsal
 from samestep.stepper.checkpoints import Checkpoints
-from samestep.stepper.evaluation import evaluate
-from samestep.stepper.feed import Feed, MicroBatches, length_of
+from samestep.stepper.feed import Feed, MicroBatches, fetch, length_of
 from samestep.stepper.gradients import Gradients, trainable
-from samestep.stepper.isolation import OutsideState, no_collectives, variables_of
 from samestep.stepper.order import LastBatch, Order
-from samestep.stepper.ranks import compare_ranks, join, meeting, warn, whole_number
+from samestep.stepper.ranks import compare_ranks, join, require_same_call, warn, whole_number
 from samestep.stepper.sharding import Sharding, optimizer_config
-from samestep.stepper.tensors import copy_from_first, shapes_of, state_of
+from samestep.stepper.tensors import shapes_of, state_of
 from samestep.version import __version__
 
 Function = Callable[[Any], tuple[Any, ...]]  # a micro-batch -> (sum, count)
+UNNAMED_SCALER = (
+    "the function uses a GradScaler, which must be shown any overflow. Give it to the Stepper as scaler="
+)
+NO_SCALER = (
+    "the Stepper's optimizers take no GradScaler, since they compute in fp32 or bf16, which need none. "
+    "Remove the scaler, or keep your own optimizer and call backward()"
+)
 
 
 class Stepper:
@@ -48,6 +56,7 @@ class Stepper:
         sampler: Gives one epoch's indices into `data`. The default is a new shuffle for each epoch.
         last_batch: Whether an epoch's last batch is filled from the next epoch, left short, or dropped.
         scaler: The GradScaler that scales your loss, if any, which must be shown gradients that overflow.
+            It cannot go with `optimizer`.
         optimizer: "adamw", "lamb", "muon" or "sgd". The Stepper then holds the weights, and `step` trains them.
         optimizer_options: Its `wd`, `clip`, `betas`, `adam_eps`, `momentum` and `bias_correction`.
         zero: With `optimizer`, 1 shards its state, 2 also the gradients, and 3 also the weights.
@@ -90,29 +99,34 @@ class Stepper:
             raise UsageError(
                 'zero, bf16 and optimizer_options need one of our optimizers, such as optimizer="adamw"'
             )
+        self._scaler = scaler if scaler and scaler.is_enabled() else None
+        if optimizer and self._scaler:
+            raise UsageError(NO_SCALER)
         config = None if optimizer is None else optimizer_config(optimizer, optimizer_options or {})
         order = Order(length_of(data), batch, micro_batch, seed, sampler, last_batch)
         source, recipe = MicroBatches(data, collate or default_collate, seed), order.recipe
         mesh = join(checks.device_of(model), self._threads, timeout)
         self._model, self._order, self._mesh = model, order, mesh
-        self._scaler, self._outside = scaler, OutsideState(model)
+        self._zero, self._timeout = zero, timeout
+        # Gives the objects beside the model that a rehearsal must leave as they were.
+        self._bystanders: Callable[[], list[object]] = list
         # Not a method: a cycle would keep a dropped Stepper's buffers and its folder's lock.
         self._warn = functools.partial(warn, mesh)
 
         facts = {"samestep version": __version__, **recipe, "threads": self._threads, **shapes_of(model)}
         facts |= {"optimizer": repr(config), "zero": zero, "bf16": bf16}
-        with meeting(mesh, "Stepper", facts):
-            fingerprints = mesh.world.together(lambda: source.fingerprint(order))
+        with require_same_call(mesh, "Stepper", facts):
+            fingerprints = mesh.world.together(lambda: source.hash_first(order))
             compare_ranks(mesh, fingerprints, order.micro_batches)
             for _, tensor in sorted(state_of(model).items()):
                 copy_from_first(mesh.world, tensor)
         mine = range(*split_evenly(order.micro_batches, mesh.size)[mesh.rank])
         self._feed = Feed(source, order, mine, workers, mesh.device)
         self._sharding = Sharding(mesh, model, self._feed, config, zero, bool(bf16)) if config else None
-        recipe = recipe | (self._sharding.recipe if self._sharding else {})
-        self._checkpoints = Checkpoints(mesh, model, recipe, fingerprints[0], self._warn, self._sharding)
+        self._checkpoints = Checkpoints(mesh, model, self._feed, fingerprints[0], self._warn, self._sharding)
         self._gradients: Gradients | None = None
-        self._steps_done = 0
+        self._steps_done = self._steps_taken = 0  # the latter in this process
+        self._evaluated: set[Any] = set()  # the code of the functions that `evaluate` has tried
         self.grad_norm = math.nan  # of the last `step`, before clipping
         noise.seed(mesh.device, seed, "loop", 0)
 
@@ -126,7 +140,7 @@ class Stepper:
         """How many processes share the work."""
         return self._mesh.size
 
-    def backward(self, function: Function | Objective, step: int) -> Any:
+    def backward(self, function: Function | Objective[Any], step: int) -> Any:
         """Replace each `.grad` with the gradient of the mean loss of `step`'s batch, and return that loss.
 
         `function(micro_batch)` returns `(loss summed over targets, count of targets)`; without autograd it
@@ -137,24 +151,22 @@ class Stepper:
         """
         if self._sharding:
             raise UsageError("this Stepper has an optimizer of its own, so call step(function, step, lr)")
-        step, scaled = self._begin(function, step), False
-        for each in (self._scaler, *variables_of(function).values()):
-            if isinstance(each, torch.amp.GradScaler) and each.is_enabled():
-                each.scale(
-                    torch.zeros((), device=self._mesh.device)
-                )  # starts it on ranks with no micro-batch
-                scaled = True
+        step, scaled = self._begin(function, step), bool(self._scaler)
+        if self._scaler:
+            self._scaler.scale(
+                torch.zeros((), device=self._mesh.device)
+            )  # starts it on ranks with no micro-batch
         # Parameters may have been frozen, thawed or resized since the last step.
         facts = {name: f"trained as {p.dtype}{list(p.shape)}" for name, p in trainable(self._model).items()}
-        with self._meeting("backward", {"step": step, **facts}):
+        with self._call("backward", {"step": step, **facts}):
             if self._gradients is None or not self._gradients.fits(self._model):
                 self._gradients = None  # free the old buffers first
                 self._gradients = Gradients(self._mesh, self._model, self._feed)
-            with self._isolated(function):
-                loss, metrics = self._gradients.compute(function, step, scaled)
+            with self._guarded(self._gradients, function, step):
+                loss, metrics = self._gradients.compute(step, scaled)
         return self._end(function, step, loss, metrics, skipped=math.isnan(loss) and not scaled)
 
-    def step(self, function: Function | Objective, step: int, lr: float) -> Any:
+    def step(self, function: Function | Objective[Any], step: int, lr: float) -> Any:
         """With `optimizer=`: add the gradients, clip them and update the weights. The rest is as for `backward`."""
         if not self._sharding:
             raise UsageError(
@@ -163,8 +175,11 @@ class Stepper:
         if not isinstance(lr, numbers.Real | torch.Tensor) or not 0 <= float(lr) < math.inf:
             raise UsageError(f"lr must be a finite number of at least 0, not {lr!r}")
         step = self._begin(function, step)
-        with self._meeting("step", {"step": step, "lr": float(lr)}), self._isolated(function):
-            loss, metrics, self.grad_norm = self._sharding.step(function, step, float(lr))
+        with (
+            self._call("step", {"step": step, "lr": float(lr)}),
+            self._guarded(self._sharding, function, step),
+        ):
+            loss, metrics, self.grad_norm = self._sharding.step(step, float(lr))
         return self._end(function, step, loss, metrics, skipped=math.isnan(loss))
 
     def _begin(self, function: Any, step: int) -> int:
@@ -178,7 +193,7 @@ class Stepper:
         return step
 
     def _end(self, function: Any, step: int, loss: float, metrics: dict[str, float], skipped: bool) -> Any:
-        self._steps_done = step + 1
+        self._steps_done, self._steps_taken = step + 1, self._steps_taken + 1
         # Each rank's generators stand where its own last micro-batch left them.
         noise.seed(self._mesh.device, self._feed.source.seed, "loop", step + 1)
         if skipped:
@@ -193,13 +208,42 @@ class Stepper:
         `function` is as for `backward`. If it returns a dict of sums, the result is a dict of means.
         """
         _require_function(function)
-        with self._meeting("evaluate", {"len(data)": length_of(data)}), self._isolated(function):
-            each_pass = self._sharding.sharded.one_pass if self._sharding else contextlib.nullcontext
-            return evaluate(self._mesh, self._model, function, data, self._feed, each_pass)
+        mesh, source, rows = self._mesh, self._feed.source, self._order.micro_batch
+        each_pass = self._sharding.sharded.one_pass if self._sharding else contextlib.nullcontext
+        objective, passes = FunctionObjective(self._model, {}), -(-length_of(data) // rows)
+        objective.function = function
+
+        def indices(index: int) -> list[int]:
+            return list(range(len(data))[index * rows :][:rows])
+
+        def compute(index: int) -> dict[str, float]:
+            batch = fetch(data, indices(index), source.collate, source.seed, "evaluation data", index)
+            noise.seed(mesh.device, source.seed, "evaluation noise", index)
+            return objective.evaluate(to_device(Samples(batch, len(indices(index))), mesh.device))
+
+        @torch.no_grad()
+        def find_mean() -> str | None:
+            tried = [indices(trial % passes) for trial in range(rehearsal.TRIALS)]
+            return rehearsal.find_mean(objective, source.reader(data), tried, mesh.device, each_pass)
+
+        with (
+            self._call("evaluate", {"len(data)": len(data)}),
+            guards.no_collectives(mesh),
+            noise.undisturbed(mesh.device),
+        ):
+            if (code := getattr(function, "__code__", type(function))) not in self._evaluated:
+                rehearsal.refuse_mean(mesh.world.gather_json(self._unseen(find_mean))[0])
+                self._evaluated.add(code)
+            totals = evaluate(mesh, self._model, passes, compute, each_pass)
+        if not totals["targets"]:
+            raise UsageError(
+                "there is nothing to take a mean of: the function's count was 0 for all of the data"
+            )
+        return means_of(totals) or totals["loss"] / totals["targets"]
 
     def state_dict(self) -> dict[str, Any]:
         """On rank 0 the model's `state_dict`, with whole fp32 master weights if there are any. Elsewhere empty."""
-        with self._meeting("state_dict", {}):
+        with self._call("state_dict", {}):
             whole = self._sharding.whole_parameters() if self._sharding else {}
             state = self._model.state_dict(keep_vars=True) if self.rank == 0 else {}
         # By identity, so that tied tensors stay one.
@@ -212,30 +256,74 @@ class Stepper:
         The newest `keep` checkpoints in `folder` are kept.
         """
         keep = whole_number("keep", keep, 1)
-        with self._meeting("save", {"folder": os.fspath(folder), "step": self._steps_done}):
+        with self._call("save", {"folder": os.fspath(folder), "step": self._steps_done}):
             self._checkpoints.save(Path(folder), self._steps_done, objects, keep)
 
-    def resume(self, folder: str | os.PathLike[str], *objects: Any) -> int:
-        """Load the newest intact checkpoint in `folder`, if there is one, and return the step to take next."""
+    def resume(self, folder: str | os.PathLike[str], *objects: Any, allow_changed_data: bool = False) -> int:
+        """Load the newest intact checkpoint in `folder`, if there is one, and return the step to take next.
+
+        Other samples than the checkpoint's run had are refused, unless `allow_changed_data`.
+        """
         path = Path(folder)
-        with self._meeting("resume", {"folder": os.fspath(folder)}):
+        with self._call("resume", {"folder": os.fspath(folder)}):
             if path.is_file() or (path / "manifest.json").exists():
                 raise UsageError(f"{path} is not a folder of checkpoints; give the one that save() was given")
-            step = self._checkpoints.resume(path, objects)
+            step = self._checkpoints.resume(path, objects, allow_changed_data)
         self._steps_done = self._steps_done if step is None else step
         return self._steps_done
 
     @contextlib.contextmanager
-    def _isolated(self, function: Any) -> Iterator[None]:
-        with no_collectives(self._mesh), self._outside.watching(function, self._warn):
-            yield
+    def _guarded(self, half: Gradients | Sharding, function: Any, step: int) -> Iterator[None]:
+        """Give the objective `function` for the block's step, and rehearse it first if that is due."""
+        half.objective.function = function
+        try:
+            with guards.no_collectives(self._mesh):
+                if guards.is_due(self._steps_taken):
+                    self._judge(self._unseen(lambda: self._rehearse(half, step)) or rehearsal.Findings())
+                yield
+        finally:
+            half.objective.function = None  # it may refer to the Stepper, and a cycle would keep that alive
+
+    def _unseen(self, work: Callable[[], Any]) -> Any:
+        """Run a rehearsal so that the function's side effects show as little as can be. It may return None."""
+        if (
+            guards.can_fork(self._mesh.device) and self._zero < 3
+        ):  # ZeRO-3 gathers weights from the other ranks
+            return guards.in_a_fork(work, self._timeout / 2)
+        with rehearsal.attributes_restored([*self._model.modules(), *self._bystanders()]):
+            return work()
+
+    def _rehearse(self, half: Gradients | Sharding, step: int) -> rehearsal.Findings:
+        with rehearsal.scalers_used() as scalers:
+            outcomes = guards.rehearse(half.accumulator, step, self._feed.load_directly)
+        return rehearsal.Findings(outcomes, self._find_mean(half, step), bool(scalers))
+
+    def _find_mean(self, half: Gradients | Sharding, step: int) -> str | None:
+        if self._steps_taken or isinstance(half.objective.function, Objective):
+            return None
+        source, tried = (
+            self._feed.source,
+            [self._order.indices(step + each, 0) for each in range(rehearsal.TRIALS)],
+        )
+        return rehearsal.find_mean(
+            half.objective, source.reader(source.data), tried, self._mesh.device, half.accumulator.each_pass
+        )
+
+    def _judge(self, findings: rehearsal.Findings) -> None:
+        """Collective: refuse what a rehearsal has found."""
+        outcomes, mean, scaled = findings
+        guards.require_repeatable(self._mesh, outcomes, "The function or the model")
+        mean, scaled = self._mesh.world.gather_json((mean, scaled))[0]
+        rehearsal.refuse_mean(mean)
+        if scaled and not self._scaler:
+            raise UsageError(NO_SCALER if self._sharding else UNNAMED_SCALER)
 
     @contextlib.contextmanager
-    def _meeting(self, method: str, facts: dict[str, Any]) -> Iterator[None]:
+    def _call(self, method: str, facts: dict[str, Any]) -> Iterator[None]:
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
         sharding = self._sharding.in_use() if self._sharding else contextlib.nullcontext()
-        with sharding, meeting(self._mesh, method, facts):
+        with sharding, require_same_call(self._mesh, method, facts):
             yield
 
 

@@ -1,30 +1,10 @@
-"""Comparing, hashing and copying tensors as bytes, whatever their type."""
+"""A user's model as named tensors: their shapes, and their hashes."""
 
-import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn
 
-from samestep.mesh.axis import Axis
-
-
-def as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
-def bytes_of(tensor: Tensor) -> Tensor:
-    flat = as_real(tensor.detach().to_dense()).reshape(-1)
-    # A lone element counts as contiguous whatever its stride, but cannot be viewed as bytes.
-    flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
-    return flat.view(torch.uint8)
-
-
-def digest(tensors: Iterable[Tensor]) -> str:
-    hashed = hashlib.sha256()
-    for tensor in tensors:
-        hashed.update(bytes_of(tensor).cpu().numpy().data)
-    return hashed.hexdigest()
+from samestep.engine.tensors import digest
 
 
 def state_of(model: nn.Module | Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -52,22 +32,5 @@ def weights_sha256(model: nn.Module | Mapping[str, Tensor]) -> str:
     return digest(tensor for _, tensor in sorted(state_of(model).items()))
 
 
-def first_difference(world: Axis, hashes: Mapping[str, str]) -> tuple[str, int] | None:
-    """Collective: a name whose hash is not rank 0's on some rank, and that rank."""
-    first, *others = world.gather_json(hashes)
-    for rank, theirs in enumerate(others, 1):
-        for name in first | theirs:
-            if first.get(name) != theirs.get(name):
-                return name, rank
-    return None
-
-
-def copy_from_first(world: Axis, tensor: Tensor) -> None:
-    """Collective: give `tensor` the values that it has on rank 0."""
-    # The layout of a sparse tensor would have to travel too; such buffers are constants in practice.
-    if world.size == 1 or tensor.layout != torch.strided or not tensor.numel():
-        return
-    flat = bytes_of(tensor).clone()
-    world.broadcast(flat, 0)
-    if not torch.equal(flat, bytes_of(tensor)):  # an expanded constant cannot be written to
-        tensor.detach().copy_(flat.view(tensor.dtype).view(tensor.shape))
+def frozen_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if not parameter.requires_grad}

@@ -7,21 +7,24 @@ checked. Errors cannot build up, and no history is kept.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from samestep.data.micro_batches import MicroBatch
+from samestep.engine.callback import Callback, StepResult
 from samestep.engine.reducer import Reduced
-from samestep.mesh.mesh import Mesh
 from samestep.mesh.shard import Shard, join
+from samestep.models.foreign import stored_buffers
 from samestep.run.spec import RunSpec
+from samestep.run.trainer import Trainer
 from samestep.verify.causes import Finding, explain_factor, explain_rate, explain_samples, ratio_of
 from samestep.verify.config import Fault
-from samestep.verify.faults import Faulty
-from samestep.verify.observe import Observed, Record, hash_samples
+from samestep.verify.faults import plant
+from samestep.verify.observe import Samples, hash_samples
 from samestep.verify.plain import PlainLoop
 from samestep.verify.plain_update import PlainUpdate, norm, scheduled_rate
 
@@ -100,46 +103,52 @@ def _close(
     )
 
 
-class Followed(Observed):
-    """A trainer with a reference beside it: the plain loop on one rank, DDP on more. Each rank holds everything."""
+class Follower(Callback):
+    """Runs a reference beside a trainer: the plain loop on one rank, DDP on more. Each rank holds everything."""
 
-    def __init__(self, spec: RunSpec, mesh: Mesh, fault: Fault | None) -> None:
-        super().__init__(spec, mesh, fault)
+    def __init__(self, trainer: Trainer, fault: Fault | None) -> None:
+        spec, mesh = trainer.spec, trainer.mesh
         assert mesh.tp.size == 1 and (mesh.size == 1 or not spec.config.layout.zero)
+        self.trainer, self.config, self.mesh, self._fault = trainer, spec.config, mesh, fault
         self.agreement, self._tolerances = Agreement(), tolerances(spec)
-        self._parts = self.partition.updated(mesh.rank)
+        self._parts = trainer.engine.partition.updated(mesh.rank)
         self._loop = PlainLoop(spec, mesh)
         self._parameters = {
             name: each for name, each in self._loop.model.named_parameters() if each.requires_grad
         }
         self._plain = PlainUpdate(self.config.update, self._parameters, spec.model.is_embedding)
+        self._step = 0
+        self._samples: Samples = []  # that this rank has read in this step
         self._mean: dict[str, Tensor] = {}  # our gradient, before clipping
         self._used: set[str] = set()  # the parameters that the reference's backward pass reached
 
-    def gradient(self, step: int, flags: Sequence[float] = ()) -> Reduced:
-        for name, values in _whole(self.state(self._parts)["weights"]).items():
+    def on_batch(self, step: int, index: int, batch: MicroBatch) -> None:
+        self._samples.append((index, self.mesh.dp.index, hash_samples(batch)))
+
+    def on_gradient(self, step: int, reduced: Reduced) -> None:
+        """Give the reference the state from which this step started."""
+        for name, values in _whole(self.trainer.engine.state(self._parts)["weights"]).items():
             self._parameters[name].data.copy_(values)
-        if self._loop.rule:
-            self._loop.rule.load_state_dict(self.rule.state_dict())
-        reduced = super().gradient(step, flags)
-        _, self._mean = self._means(reduced)
-        return reduced
+        self._loop.buffers = {name: each.clone() for name, each in stored_buffers(self.trainer.model).items()}
+        if self._loop.objective:
+            self._loop.objective.load_state_dict(self.trainer.objective.state_dict())
+        self._step, (_, self._mean) = step, self._means(reduced)
+
+    def after_step(self, step: int, result: StepResult) -> None:
+        expected = [(batch.index, 0, hash_samples(batch)) for batch in self._loop.batches(step)]
+        read = sorted(tuple(each) for theirs in self.mesh.world.gather_json(self._samples) for each in theirs)
+        self._samples = []
+        self._note(explain_samples(step, expected, read))
+        self._compare_gradient(step, result.row)
+        self._compare_update(step, result.row)
 
     def _means(self, reduced: Reduced) -> tuple[float, dict[str, Tensor]]:
         """The loss and its gradient."""
-        totals = dict(zip(self.rule.sums, reduced.totals.tolist(), strict=True))
-        targets = totals["targets"] or 1
-        gradient = _whole((part.shard, part.values(reduced.gradient) / targets) for part in self._parts)
-        return totals["loss"] / targets, gradient
-
-    def record(self, row: dict[str, float]) -> Record:
-        record = super().record(row)
-        if record.step:
-            samples = [(batch.index, 0, hash_samples(batch)) for batch in self._loop.batches(record.step)]
-            self._note(explain_samples(record.step, samples, record.samples))
-            self._compare_gradient(record.step, row)
-            self._compare_update(record.step, row)
-        return record
+        loss, targets, *_ = reduced.totals.tolist()
+        gradient = _whole(
+            (part.shard, part.values(reduced.gradient) / (targets or 1)) for part in self._parts
+        )
+        return loss / (targets or 1), gradient
 
     def _note(self, finding: Finding | None) -> None:
         self.agreement.finding = self.agreement.finding or finding
@@ -155,14 +164,14 @@ class Followed(Observed):
         limit = limit or self._tolerances[kind]
         if self._exceeds(kind, error, limit):
             message = f"the {kind} is off by {error:.3g} of its size, and {limit:.2g} is allowed: {why}"
-            self._note(Finding(self.steps_done, kind, cause, message, tensor))
+            self._note(Finding(self._step, kind, cause, message, tensor))
 
     @cached_property
-    def _in_fp32(self) -> Faulty:
+    def _in_fp32(self) -> Trainer:
         kernels = replace(self.config.kernels, bf16=False, compile=False)
-        return Faulty(
-            replace(self.spec, config=replace(self.config, kernels=kernels)), self.mesh, self._fault
-        )
+        trainer = Trainer(replace(self.trainer.spec, config=replace(self.config, kernels=kernels)), self.mesh)
+        plant(self._fault, trainer)
+        return trainer
 
     def _compare_gradient(self, step: int, row: dict[str, float]) -> None:
         bf16, limits = bool(self.config.kernels.bf16), self._tolerances
@@ -174,8 +183,9 @@ class Followed(Observed):
             exact_loss, exact = self._loop.gradient(step, torch.float32)
             plausible = _distance(ours, exact) <= max(BF16_OUTLIER, BF16_HEADROOM * _distance(theirs, exact))
             if all(self.mesh.world.gather_json(plausible)):
-                self._in_fp32.weights.fill(lambda tensor: self._parameters[tensor.name].data)
-                our_loss, ours = self._means(self._in_fp32.gradient(step, ()))
+                self._in_fp32.engine.weights.fill(lambda tensor: self._parameters[tensor.name].data)
+                self._in_fp32.buffers.load_state_dict(self._loop.buffers)
+                our_loss, ours = self._means(self._in_fp32.engine.gradient(step))
                 loss, theirs, limits = exact_loss, exact, TOLERANCES
                 self.agreement.steps_in_fp32.append(step)
 
@@ -187,7 +197,7 @@ class Followed(Observed):
         factor = _factor(ours, theirs)
         scaled = factor and abs(factor - 1) > limits["gradient scale"]
         if scaled and max(_gradient_errors(ours, theirs, factor).values()) <= limits["gradient"]:
-            self._note(explain_factor(step, self.names[0], factor, self.mesh.size))
+            self._note(explain_factor(step, self._parts[0].shard.name, factor, self.mesh.size))
         why = "a share is lost or counted twice, or the backward pass differs"
         for name, error in _gradient_errors(ours, theirs).items():
             self._judge("gradient", error, "reduction", why, name, limits["gradient"])
@@ -207,7 +217,7 @@ class Followed(Observed):
         if self._exceeds("learning rate", error, self._tolerances["learning rate"]):
             self._note(explain_rate(step, row["lr"], lr, self.mesh.size, None))
 
-        state = self.state(self._parts)
+        state = self.trainer.engine.state(self._parts)
         weights = state.pop("weights")
         for kind, shards in state.items():
             for name, ours in _whole(shards).items():

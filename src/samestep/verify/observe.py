@@ -1,18 +1,16 @@
-"""A trainer that writes down what each step read and made, as hashes and sketches."""
+"""A callback that writes down what each step read and made, as hashes and sketches."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from samestep.engine.objective import MicroBatch
+from samestep.data.micro_batches import MicroBatch
+from samestep.engine.callback import Callback
 from samestep.engine.reducer import Reduced
-from samestep.mesh.mesh import Mesh
-from samestep.run.spec import RunSpec
-from samestep.verify.config import Fault
-from samestep.verify.faults import Faulty
+from samestep.engine.replicas import first_stray, replicas_of_weights
+from samestep.run.trainer import Trainer
 from samestep.verify.fingerprint import SKETCH, hash_of, sketch_of
 
 Samples = list[tuple[int, int, str]]  # (micro-batch, data-parallel rank, hash), for each one computed
@@ -36,37 +34,33 @@ def hash_samples(batch: MicroBatch) -> str:
     return hashlib.blake2b(tokens, digest_size=8).hexdigest()
 
 
-class Observed(Faulty):
-    """It sees what the trainer did, and is not told what was planted."""
+class Observer(Callback):
+    """Sees what the trainer did, and is not told what was planted."""
 
-    def __init__(self, spec: RunSpec, mesh: Mesh, fault: Fault | None) -> None:
-        super().__init__(spec, mesh, fault)
-        self.names = [tensor.name for tensor in self.partition.tensors]
-        self._counted = self.partition.counted(mesh.rank)
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.engine, self.mesh = trainer, trainer.engine, trainer.mesh
+        self.names = [tensor.name for tensor in self.engine.partition.tensors]
+        self._counted = self.engine.partition.counted(self.mesh.rank)
         self._samples: Samples = []
         self._gradient: list[tuple[int, int]] = []
         self._sketches = np.zeros((len(self.names), SKETCH))
 
-    def micro_batch(self, step: int, index: int) -> MicroBatch:
-        batch = super().micro_batch(step, index)
+    def on_batch(self, step: int, index: int, batch: MicroBatch) -> None:
         self._samples.append((index, self.mesh.dp.index, hash_samples(batch)))
-        return batch
 
-    def gradient(self, step: int, flags: Sequence[float] = ()) -> Reduced:
-        self._samples, self._gradient = [], []
+    def on_gradient(self, step: int, reduced: Reduced) -> None:
+        self._gradient = []
         self._sketches.fill(0)
-        reduced = super().gradient(step, flags)
         for part in self._counted:
             values = part.values(reduced.gradient)
             self._gradient.append((part.tensor, hash_of(values, part.block)))
             self._sketches[part.tensor] += sketch_of(values, part.block)
-        return reduced
 
     def record(self, row: dict[str, float]) -> Record:
         """Collective. `row` is what the last step returned."""
         parts = {part.shard: part for part in self._counted}
         hashes = {"gradient": self._gradient}
-        for kind, shards in self.state(self._counted).items():
+        for kind, shards in self.engine.state(self._counted).items():
             hashes[kind] = [
                 (parts[shard].tensor, hash_of(flat, parts[shard].block)) for shard, flat in shards
             ]
@@ -74,18 +68,20 @@ class Observed(Faulty):
             "samples": self._samples,
             "lr": row.get("lr", 0.0),
             "hashes": hashes,
-            "copies": self._copies(),
+            "replicas": replicas_of_weights(self.engine.weights),
         }
         everyone = self.mesh.world.gather_json(mine | {"sketches": self._sketches.tolist()})
+        stray = first_stray(theirs["replicas"] for theirs in everyone)
+        self._samples = []
         return Record(
-            step=self.steps_done,
+            step=self.trainer.steps_done,
             # The ranks of a tensor-parallel group read the same micro-batches, which count once.
             samples=sorted({tuple(sample) for theirs in everyone for sample in theirs["samples"]}),
             row=row,
             rates=[theirs["lr"] for theirs in everyone],
             hashes={kind: self._added([theirs["hashes"][kind] for theirs in everyone]) for kind in hashes},
             sketches=np.sum([theirs["sketches"] for theirs in everyone], 0),
-            stray=_stray([theirs["copies"] for theirs in everyone]),
+            stray=stray and (stray[1], self.names.index(stray[0])),
         )
 
     def _added(self, shares: list[Any]) -> np.ndarray:
@@ -94,21 +90,3 @@ class Observed(Faulty):
             for tensor, value in share:
                 totals[tensor] = (totals[tensor] + value) % (1 << 64)
         return np.array(totals, dtype=np.uint64)
-
-    def _copies(self) -> list[tuple[int, int, int]]:
-        """(tensor, slice, hash) of all the weights on this rank, most of which other ranks have too."""
-        if self.mesh.size == 1:
-            return []
-        return [
-            (part.tensor, part.shard.slice, hash_of(flat, part.block))
-            for part, flat in self.weights.replicas()
-        ]
-
-
-def _stray(copies: list[Any]) -> tuple[int, int] | None:
-    first: dict[tuple[int, int], int] = {}
-    for rank, theirs in enumerate(copies):
-        for tensor, piece, value in theirs:
-            if first.setdefault((tensor, piece), value) != value:
-                return rank, tensor
-    return None

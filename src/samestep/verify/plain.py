@@ -13,11 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from samestep.data.micro_batches import MicroBatch
 from samestep.engine import noise
-from samestep.engine.objective import MicroBatch
+from samestep.engine.tensors import to_device
 from samestep.mesh.mesh import Mesh
 from samestep.models.foreign import replace_parameters
 from samestep.models.spec import ModelSpec
+from samestep.objectives.choose import choose_objective
 from samestep.ops.reference import Ops
 from samestep.run import assemble
 from samestep.run.spec import RunSpec
@@ -49,17 +51,17 @@ class _PlainObjective(nn.Module):
 
     def __init__(self, spec: RunSpec, device: torch.device) -> None:
         super().__init__()
-        self.logits, self.rule = _Logits(spec.model, _network(spec, device)), None
+        self.logits, self.objective = _Logits(spec.model, _network(spec, device)), None
         # A module may leave parameters unused. DDP must look for them, and warns if it finds none.
         self.unused = nn.Parameter(torch.zeros(1, device=device))
         if not spec.model.backpropagates:
             # These rules call backward themselves, which DDP must not see: they get a twin with the same storage.
             twin = _network(spec, device)
             twin.load_state_dict(self.logits.model.state_dict(), assign=True)
-            self.rule = spec.model.objective(twin, spec.config.settings())
+            self.objective = choose_objective(spec.model, twin, spec.config.settings())
 
     def forward(self, batch: MicroBatch, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        if self.rule is None:
+        if self.objective is None:
             weights = {name: weight.to(dtype) for name, weight in self.logits.named_parameters()}
             inputs = batch.inputs.contiguous(), batch.targets
             logits, penalty = torch.func.functional_call(self.logits, weights, inputs)
@@ -70,9 +72,9 @@ class _PlainObjective(nn.Module):
                 ).sum()
             )
             return loss.detach(), loss
-        self.rule.model.zero_grad()
-        loss = torch.as_tensor(self.rule.gradients(batch)["loss"])
-        pairs = zip(self.logits.parameters(), self.rule.model.parameters(), strict=True)
+        self.objective.model.zero_grad()
+        loss = torch.as_tensor(self.objective.gradients(batch)["loss"])
+        pairs = zip(self.logits.parameters(), self.objective.model.parameters(), strict=True)
         return loss, torch.stack(
             [(w * (0 if twin.grad is None else twin.grad)).sum() for w, twin in pairs]
         ).sum()
@@ -81,28 +83,24 @@ class _PlainObjective(nn.Module):
 class PlainLoop:
     def __init__(self, spec: RunSpec, mesh: Mesh) -> None:
         self.spec, self.mesh = spec, mesh
-        objective = _PlainObjective(spec, mesh.device)
-        self.model, self.rule = objective.logits.model, objective.rule
-        self._module: Any = objective
+        plain = _PlainObjective(spec, mesh.device)
+        self.model, self.objective = plain.logits.model, plain.objective
+        self.buffers: dict[str, Tensor] = {}  # the values that each micro-batch starts from
+        self._module: Any = plain
         if mesh.size > 1:
             self._module = DistributedDataParallel(
-                objective,
+                plain,
                 process_group=mesh.world.group,
                 find_unused_parameters=True,
             )
         self._source = spec.dataset()
 
     def batches(self, step: int) -> list[MicroBatch]:
-        size, rows = self.spec.micro_batch, self._source.batch
-        return [
-            MicroBatch.of(
-                self._source.rows(step, first, min(first + size, rows)),
-                step=step,
-                index=index,
-                first_row=first,
-            ).to(self.mesh.device)
-            for index, first in enumerate(range(0, rows, size))
-        ]
+        size, rows, batches = self.spec.micro_batch, self._source.batch, []
+        for index, first in enumerate(range(0, rows, size)):
+            tokens = self._source.rows(step, first, min(first + size, rows))
+            batches.append(MicroBatch.of(tokens, step=step, index=index, first_row=first))
+        return to_device(batches, self.mesh.device)
 
     def gradient(self, step: int, dtype: torch.dtype) -> tuple[float, dict[str, Tensor]]:
         """Collective: the step's mean loss and its gradient."""
@@ -115,6 +113,7 @@ class PlainLoop:
         total = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
         self.model.zero_grad()
         for batch in mine:
+            self.model.load_state_dict(self.buffers, strict=False)
             noise.seed(self.mesh.device, self.spec.config.step.seed, "noise", step, batch.index)
             with self._module.no_sync() if ranks > 1 and batch is not mine[-1] else contextlib.nullcontext():
                 loss, objective = self._module(batch, dtype)

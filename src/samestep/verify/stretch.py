@@ -11,7 +11,9 @@ from samestep.checkpoint import store
 from samestep.checkpoint.manifest import Damaged, Manifest, read_manifest
 from samestep.checkpoint.model_file import weights_sha256
 from samestep.config.record import phase_at
-from samestep.engine.running_hash import as_number, chain
+from samestep.engine.callback import StepResult
+from samestep.engine.running_hash import chain
+from samestep.engine.tensors import as_bytes
 from samestep.errors import RunError
 from samestep.mesh import hardware
 from samestep.report.metrics import finite
@@ -75,8 +77,8 @@ class Auditor:
         self.gaps = []
         try:
             self._begin(stretch.start)
-            for _ in range(stretch.start, stretch.stop):
-                self._step()
+            for result in self.trainer.replay(stretch.stop):
+                self._compare_step(result)
             if stretch.stop in self.claims.checkpoints:
                 self._compare_state(self._manifest(stretch.stop))
         except Difference as difference:
@@ -125,23 +127,21 @@ class Auditor:
 
     def _begin(self, step: int) -> None:
         if step == 0:
-            self.trainer.initialise()  # the first stretch, so the optimizer has no state yet
+            self.trainer.start()  # the first stretch, so the optimizer has no state yet
             return
         manifest = self._manifest(step)
         try:
-            self.trainer.restore(manifest)
+            self.trainer.start(manifest)
         except RunError as error:
             raise Difference(step, str(error)) from error
         # The stretch before this one may not have been asked for, so tie the checkpoint to the log.
         self.running_hash = manifest["progress"].get("running_hash", "")
         before, after = self.claims.hash_at(step - 1), self.claims.hash_at(step)
-        found = chain(before or "", as_number(self.trainer.checksum(self.trainer.weights.master).tolist()))
+        found = chain(before or "", self.trainer.checksum())
         if after and (self.running_hash != after or ((before or step == 1) and found != after)):
             raise Difference(step, f"{manifest.path} does not have the hash that the log has")
 
-    def _step(self) -> None:
-        torch.set_num_threads(self.config.at(self.trainer.steps_done + 1).kernels.threads)
-        result = self.trainer.step()
+    def _compare_step(self, result: StepResult) -> None:
         step, claims = self.trainer.steps_done, self.claims
         self.running_hash = chain(self.running_hash, result.checksum)
         if step not in claims.rows:
@@ -182,20 +182,21 @@ class Auditor:
         }
 
     def _compare_state(self, manifest: Manifest) -> None:
-        trainer = self.trainer
+        trainer, engine = self.trainer, self.trainer.engine
 
         def unequal() -> str | None:
-            for kind, shards in trainer.state(trainer.partition.counted(self.world.index)).items():
-                stored = [(shard, torch.empty(shard.numel)) for shard, _ in shards]
+            state = trainer.state(engine.partition.counted(self.world.index), self.world.index == 0)
+            for kind, shards in state.items():
+                stored = [(shard, torch.empty(shard.numel, dtype=ours.dtype)) for shard, ours in shards]
                 try:
                     store.load(manifest, {kind: stored})
                 except RunError as error:
                     return str(error)
                 for (shard, ours), (_, theirs) in zip(shards, stored, strict=True):
-                    if not torch.equal(ours.cpu().view(torch.int32), theirs.view(torch.int32)):
+                    if not torch.equal(as_bytes(ours).cpu(), as_bytes(theirs)):
                         return f"{manifest.path} differs from the replay in the {kind} of {shard.name}"
-            counts = [manifest["updates"].get(tensor.name) for tensor in trainer.partition.tensors]
-            if (counts, manifest["rule"]) != (trainer.update.counts, trainer.rule.state_dict()):
+            counts = [manifest["updates"].get(tensor.name) for tensor in engine.partition.tensors]
+            if (counts, manifest["rule"]) != (engine.update.counts, trainer.objective.state_dict()):
                 return f"{manifest.path} differs from the replay in its counts, or in the rule's state"
             return None
 

@@ -7,9 +7,11 @@ from samestep.checkpoint.model_file import weights_sha256
 from samestep.mesh import hardware
 from samestep.run.job import connect_for
 from samestep.run.spec import RunSpec
+from samestep.run.trainer import Trainer
 from samestep.verify.config import Fault
-from samestep.verify.lockstep import Agreement, Followed
-from samestep.verify.observe import Observed, Record
+from samestep.verify.faults import plant
+from samestep.verify.lockstep import Agreement, Follower
+from samestep.verify.observe import Observer, Record
 
 
 @dataclass(frozen=True)
@@ -33,26 +35,26 @@ class Trial:
 def run_rank(spec: RunSpec, steps: int, fault: Fault | None, followed: bool) -> Trial | None:
     """For `launch`. Only rank 0 returns the trial."""
     with connect_for(spec) as mesh:
-        trainer = (Followed if followed else Observed)(spec, mesh, fault)
-        trainer.initialise()
-        records = []
-        for step in range(steps + 1):
-            row = trainer.step().row if step else {}
-            if spec.leaves_out(step):
-                continue
-            record = trainer.record(row)
-            if mesh.rank == 0:
-                records.append(record)
+        trainer = Trainer(spec, mesh)
+        trainer.runs_ahead = False  # what a step read is recorded with that step
+        plant(fault, trainer)
+        observer, follower = Observer(trainer), Follower(trainer, fault) if followed else None
+        trainer.engine.callbacks += [observer, follower] if follower else [observer]
+        trainer.start()
+        records = [observer.record({})]
+        for result in trainer.replay(steps):
+            if not spec.leaves_out(trainer.steps_done):
+                records.append(observer.record(result.row))
         digest = weights_sha256(trainer.full_weights())
         transport = (
             "nccl" if spec.device == "cuda" else "shared memory" if mesh.world.shares_memory else "gloo"
         )
         trial = Trial(
-            trainer.names,
+            observer.names,
             records,
             digest,
             transport if mesh.size > 1 else None,
             hardware.describe(mesh.device),
-            trainer.agreement if isinstance(trainer, Followed) else None,
+            follower.agreement if follower else None,
         )
         return trial if mesh.rank == 0 else None

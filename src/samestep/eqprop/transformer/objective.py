@@ -1,19 +1,20 @@
 """The equilibrium transformer as a force and a cost, for the same `Objective` that users have."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from samestep.engine.objective import IGNORE, MicroBatch
+from samestep.data.micro_batches import IGNORE, MicroBatch
 from samestep.eqprop.config import EqpropConfig
 from samestep.eqprop.field import ByHand, Cost, Field, Jacobian
-from samestep.eqprop.objective import Objective, Rule
+from samestep.eqprop.objective import Objective, Rule, Sums
 from samestep.eqprop.transformer.block import Block
 from samestep.eqprop.transformer.holomorphic import complex_block, complex_softmax, times_real
 from samestep.eqprop.transformer.jacobian import BlockJacobian
 from samestep.eqprop.transformer.model import EquilibriumTransformer
+from samestep.models.spec import ModelSpec, Settings
 
 
 class TransformerObjective(Objective):
@@ -30,12 +31,22 @@ class TransformerObjective(Objective):
         if not graphs:
             self._graphs = None
 
-    def loss(self, batch: MicroBatch) -> Tensor:
+    def evaluate(self, batch: MicroBatch) -> Sums:
         # By Euler steps, because Anderson's coefficients let later tokens reach earlier states.
-        return _token_losses(self.model(batch.inputs), batch.targets).sum()
+        loss = _token_losses(self.model(batch.inputs), batch.targets).sum()
+        return {"loss": loss, "targets": (batch.targets != IGNORE).sum()}
 
     def advice(self) -> str | None:
         return self.monitor.advice
+
+
+def from_settings(spec: ModelSpec, model: EquilibriumTransformer, settings: Settings) -> TransformerObjective:
+    """The objective that a run's flags describe."""
+    if not settings:  # for evaluation, since the rules differ only in their gradients
+        return TransformerObjective(model, "bptt", EqpropConfig(), 0)
+    config = EqpropConfig(**{each.name: settings[each.name] for each in fields(EqpropConfig)})
+    graphs = settings["ops"] == "tuned" and settings["graphs"]
+    return TransformerObjective(model, settings["rule"], config, settings["seed"], graphs)
 
 
 @dataclass

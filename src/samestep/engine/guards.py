@@ -1,0 +1,211 @@
+"""The guard on users' code, for `--model`, `Stepper` and the drop-ins. It tests behaviour, and reads no source.
+
+A micro-batch must give the same result on whichever rank runs it, and whatever that rank ran before. Since any
+micro-batch can be replayed, the guard rehearses some outside the step, and compares.
+"""
+
+import contextlib
+import functools
+import json
+import math
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from samestep.engine import noise
+from samestep.engine.accumulator import Accumulator
+from samestep.engine.evaluation import eval_mode
+from samestep.engine.tensors import to_device
+from samestep.errors import UsageError
+from samestep.mesh import hardware
+from samestep.mesh.mesh import Mesh
+
+T = TypeVar("T")
+Outcome = list[float]  # a micro-batch's loss, its count of targets, and the norm of each gradient
+
+# How far logits may move, against their own size, before it cannot be rounding. Experts' products change their
+# shape with the tokens, and a convolution by FFT mixes all positions, so a causal model need not keep its bits.
+ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.03}
+
+
+def is_due(steps_taken: int) -> bool:
+    """Before a process's steps 1, 4, 16, 64 and so on. Weights that start at zero can hide a fault at first."""
+    return math.log2(steps_taken + 1) % 2 == 0
+
+
+def rehearse(accumulator: Accumulator, step: int, load: Callable[[int, int], Any]) -> list[Outcome]:
+    """Compute the step's first micro-batch twice, then another, and then the first again. Returns its three outcomes.
+
+    `load(step, index)` reads a micro-batch. The step's gradients and the model's buffers are not touched.
+    """
+
+    def outcome(step: int) -> Outcome:
+        batch, norms = to_device(load(step, 0), accumulator.mesh.device), []
+        noise.seed(accumulator.mesh.device, accumulator.seed, "noise", step, 0)
+        with (
+            accumulator.each_pass(lambda bucket: None),
+            accumulator.reducer.diverted(lambda gradient: norms.append(_norm(gradient))),
+            accumulator.buffers.rewound(),
+        ):
+            sums = accumulator.objective.gradients(batch)
+        return torch.stack([_on_host(each) for each in (sums["loss"], sums["targets"], *norms)]).tolist()
+
+    accumulator.objective.prepare(step)
+    accumulator.buffers.begin()
+    first, second, _, third = map(outcome, (step, step, step + 1, step))
+    return [first, second, third]
+
+
+def _norm(gradient: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(
+        gradient.to_dense(), dtype=torch.promote_types(gradient.dtype, torch.float32)
+    )
+
+
+def _on_host(number: Tensor | float) -> Tensor:
+    return torch.as_tensor(number, dtype=torch.float64).detach().reshape(()).cpu()
+
+
+def require_repeatable(mesh: Mesh, outcomes: Sequence[Outcome], culprit: str) -> None:
+    """Collective: refuse unless all of `rehearse`'s outcomes have the same bits, on all ranks of one platform."""
+    finite = [each for each in outcomes if all(map(math.isfinite, each))]
+    first_on: dict[str, Outcome] = {}
+    for rank, (platform, theirs) in enumerate(
+        mesh.world.gather_json((hardware.describe(mesh.device), finite))
+    ):
+        for place, outcome in enumerate(theirs):
+            expected = first_on.setdefault(repr(platform), outcome)
+            if outcome == expected:
+                continue
+            what = (
+                "another gradient"
+                if outcome[0] == expected[0]
+                else f"a loss of {outcome[0]} for {expected[0]}"
+            )
+            where = "when it was computed again" if place else f"on rank {rank}"
+            raise UsageError(
+                f"the same micro-batch gave {what} {where}, so the bits would depend on the ranks. {culprit} keeps "
+                "state from one call to the next, such as a counter, a generator of its own or another module's "
+                "running statistics, or it reads the rank. Draw from the global generators of torch, numpy.random "
+                "or random, and keep whatever changes in a buffer of the model"
+            )
+
+
+@torch.no_grad()
+def require_causal(accumulator: Accumulator, logits_of: Callable[[Tensor], Tensor], ids: Tensor) -> None:
+    """Collective: refuse a language model whose logits change with later tokens. `ids` is [rows, length]."""
+    model, device, length = accumulator.objective.model, accumulator.mesh.device, ids.shape[1]
+    # Blocks of positions have even sizes, so an odd cut lies within one.
+    cuts = sorted({min(length * quarter // 4 | 1, length - 1) for quarter in (1, 2, 3)} - {0})
+    if not cuts:
+        return
+
+    def logits_before(places: list[int], ids: Tensor) -> tuple[Tensor, int]:
+        noise.seed(device, "causality")
+        with accumulator.each_pass(), accumulator.buffers.rewound():
+            logits = logits_of(ids.to(device))
+        return logits[:, [place - 1 for place in places]].float(), logits.shape[-1]
+
+    accumulator.buffers.begin()
+    with _without_batch_statistics(model):
+        before, vocab_size = logits_before(cuts, ids)
+        changed = [torch.cat([ids[:, :cut], (ids[:, cut:] + 1) % vocab_size], 1) for cut in cuts]
+        after = torch.cat([logits_before([cut], each)[0] for cut, each in zip(cuts, changed, strict=True)], 1)
+    # A model may mask logits with -inf. The median, since rounding can flip a router's choice for a lone token.
+    before, after = (each.nan_to_num(0, 0, 0) for each in (before, after))
+    moved = float(((after - before).norm(dim=-1) / before.norm(dim=-1)).nanmedian())
+    rounding = ROUNDING[next(model.parameters()).dtype]
+    if any(accumulator.mesh.world.gather_json(moved > rounding)):
+        raise UsageError(
+            f"the model is not causal: when later tokens change, earlier logits move by {moved:.2g} of their size. "
+            "It would learn to read the future, and its loss would be false. Give its attention a causal mask, "
+            "and pad its convolutions on the left"
+        )
+
+
+@contextlib.contextmanager
+def _without_batch_statistics(model: nn.Module) -> Iterator[None]:
+    """BatchNorm sees the whole micro-batch while it trains, but no figure is measured in that mode."""
+    with eval_mode(nn.ModuleList(each for each in model.modules() if isinstance(each, _NormBase))):
+        yield
+
+
+def can_fork(device: torch.device) -> bool:
+    """CUDA does not survive a fork, and only Linux's libraries do."""
+    return sys.platform == "linux" and device.type == "cpu" and not torch.cuda.is_initialized()
+
+
+def in_a_fork(work: Callable[[], T], seconds: float) -> T | None:
+    """Return `work()`, as JSON, from a copy of this process, so that the user sees nothing that it does to memory.
+
+    The result is None if the work fails or outlasts `seconds`. The step itself will then show the error.
+    """
+    reader, writer = os.pipe()
+    with warnings.catch_warnings():
+        warnings.simplefilter(
+            "ignore", DeprecationWarning
+        )  # of other threads, which a loader's workers lack too
+        child = os.fork()
+    if child == 0:
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(math.ceil(seconds))
+            for descriptor in (1, 2):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+            sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115  (a notebook's are no descriptors)
+            torch.set_num_threads(1)  # OpenMP's threads stayed behind
+            if "torch._dynamo" in sys.modules:  # so did the compiler's workers
+                torch.compiler.set_stance("force_eager")
+            with open(writer, "w") as pipe:
+                pipe.write(json.dumps(work()))
+        finally:
+            os._exit(0)
+    os.close(writer)
+    try:
+        with open(reader) as pipe:
+            return json.loads(pipe.read() or "null")
+    finally:
+        os.kill(child, signal.SIGKILL)  # in case the wait was interrupted
+        os.waitpid(child, 0)
+
+
+@functools.cache
+def _collectives() -> list[str]:
+    """The operators under every collective, however it is imported or wrapped."""
+    names = torch._C._dispatch_get_all_op_names()
+    return [name[6:] for name in names if name.startswith("c10d::") and name != "c10d::check_for_nan"]
+
+
+@contextlib.contextmanager
+def no_collectives(mesh: Mesh) -> Iterator[None]:
+    """Refuse the user's collectives before they start, since ranks with fewer micro-batches would never join."""
+    if mesh.size == 1:
+        yield
+        return
+    process, caller, key = os.getpid(), threading.get_ident(), torch.DispatchKey.BackendSelect
+
+    def guard(name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
+        # On a GPU, the backward pass has a thread of its own. Other threads are no part of the step.
+        inside = threading.get_ident() == caller or torch._C._current_graph_task_id() >= 0
+        if os.getpid() != process or (inside and group is not mesh.world.group and group.size() > 1):
+            raise UsageError(
+                f"the loss calls a collective ({name.strip('_')}), whose result depends on which micro-batches "
+                "the other ranks are running. Remove it: samestep adds sums and counts over all ranks, and "
+                "negatives must come from the micro-batch itself"
+            )
+        return getattr(torch.ops.c10d, name).default.redispatch(keys.remove(key), *args, **kwargs)
+
+    with torch.library._scoped_library("c10d", "IMPL") as library:
+        for name in _collectives():
+            library.impl(name, functools.partial(guard, name), key.name, with_keyset=True)
+        yield
