@@ -23,8 +23,8 @@ from run import FP32, MEDIUM, SMALL, over, race
 from samestep.generate.batch import generate
 from samestep.generate.config import SamplingConfig
 from samestep.generate.text import TextGenerator
+from samestep.hf.locate import find_model
 from samestep.mesh import hardware
-from samestep.models.locate import find_model
 from samestep.ops.cpu import library, products, vocabulary
 from samestep.run.job import connect_for
 from samestep.run.spec import Request, resolve_run

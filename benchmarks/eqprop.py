@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+from samestep.checkpoint.saved import open_model
 from samestep.config.file import read_config
 from samestep.data.micro_batches import MicroBatch
 from samestep.engine.tensors import to_device
@@ -24,7 +25,6 @@ from samestep.eqprop.transformer.objective import TransformerObjective
 from samestep.errors import SamestepError
 from samestep.mesh import hardware
 from samestep.mesh.mesh import Mesh
-from samestep.models.saved import open_model
 from samestep.run.spec import Request, resolve_run
 from samestep.run.trainer import Trainer
 

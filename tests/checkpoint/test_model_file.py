@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from samestep.checkpoint import manifest, store
 from samestep.checkpoint.model_file import weights_sha256, write_weights
+from samestep.checkpoint.saved import open_model
 from samestep.checkpoint.tensor_file import DTYPES, TensorFile, bytes_of
-from samestep.models.hf_export import Form, export
-from samestep.models.saved import open_model
+from samestep.hf.export import Form, export
 
 
 def flip(path, place):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import TINY, command, train
 
-from samestep.models.locate import find_model
+from samestep.hf.locate import find_model
 from samestep.run import score_text
 
 TEXT = "Naïve 日本語 text, with a tail that fills no window 🙂.\n" * 3

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from helpers import command, train
 
-from samestep.models.locate import find_model
+from samestep.hf.locate import find_model
 
 
 @pytest.fixture

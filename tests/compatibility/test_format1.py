@@ -9,10 +9,10 @@ import pytest
 from helpers import command, train
 
 from samestep.checkpoint.model_file import weights_sha256
+from samestep.checkpoint.saved import open_model
 from samestep.data import cache
 from samestep.data.config import DataConfig
 from samestep.data.corpus import prepare
-from samestep.models.saved import open_model
 
 STORED = Path(__file__).parent / "format1"
 CLASSIFIER = Path(__file__).parents[2] / "examples" / "classifier.py"

@@ -15,7 +15,7 @@ from models.support import PIRATE, publish_chat
 from samestep.data.config import DataConfig
 from samestep.data.sources import select
 from samestep.errors import UsageError
-from samestep.models.hf_import import fetch
+from samestep.hf.model import fetch
 
 SHORT = "--batch 2 --steps 2 --no-bf16 --ranks 1"
 

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from samestep.generate import batch
 from samestep.generate.cache import KeyValueCache
 from samestep.generate.config import SamplingConfig
+from samestep.hf.locate import find_model
 from samestep.mesh.axis import Axis
 from samestep.mesh.slices import Slices
 from samestep.models.builtin import BuiltinSpec
 from samestep.models.config import TransformerConfig
 from samestep.models.foreign import replace_parameters
-from samestep.models.locate import find_model
 from samestep.models.lora import Lora, fold_token_rows
 from samestep.models.spec import Options
 from samestep.ops.cpu import CpuOps, products

@@ -8,7 +8,7 @@ from helpers import TINY, command, train
 
 import samestep
 from samestep.generate import batch
-from samestep.models.locate import find_model
+from samestep.hf.locate import find_model
 from samestep.ops.cpu import CpuOps
 
 ASKED = [{"role": "user", "content": "Tea?"}]

@@ -13,7 +13,7 @@ from samestep.generate.batch import Token, generate
 from samestep.generate.config import SamplingConfig
 from samestep.generate.sampling import draw, weights_of
 from samestep.generate.text import text_of
-from samestep.models.locate import find_model
+from samestep.hf.locate import find_model
 from samestep.seeds import seed_of
 
 

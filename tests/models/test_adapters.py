@@ -21,7 +21,7 @@ from models.support import (
 
 import samestep
 from samestep.errors import UsageError
-from samestep.models.locate import find_model
+from samestep.hf.locate import find_model
 from samestep.run.spec import Request, resolve_run
 
 SHORT = "--batch 4 --micro-batch 2 --steps 3 --lr 0.01 --no-bf16 --val-tokens 0"

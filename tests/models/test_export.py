@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from samestep.generate.batch import generate
 from samestep.generate.config import SamplingConfig
-from samestep.models import hf_export
-from samestep.models.locate import find_model
+from samestep.hf import export as hf_export
+from samestep.hf.locate import find_model
 
 ANY_TEXT = "  Héllo ,  wörld . 日本語 🙂\n\tit 's 12345 </s> <|endoftext|>x "
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import samestep
 from samestep.generate.text import TextGenerator, until
-from samestep.models.locate import find_model
+from samestep.hf.locate import find_model
 
 SHORT = "--seq 128 --batch 5 --micro-batch 2 --steps 3 --lr 0.01"
 NO_DROPOUT = {"GPT2": dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)}

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from samestep.data.tokenizer import ByteTokenizer
 from samestep.errors import UsageError
-from samestep.models.locate import find_model
+from samestep.hf.locate import find_model
 
 SHORT = "--batch 4 --micro-batch 2 --steps 4 --seq 16 --val-tokens 200 --ranks 1"
 SMOL = "HuggingFaceTB/SmolLM2-135M"

@@ -13,8 +13,8 @@ import pytest
 from helpers import Command, Run, at, command, torchrun, train, wait_for, words
 
 from samestep.checkpoint import store
+from samestep.checkpoint.saved import open_model
 from samestep.mesh import shared_memory
-from samestep.models.saved import open_model
 from samestep.objectives.cross_entropy import CrossEntropy
 from samestep.run import job
 

@@ -13,7 +13,7 @@ import pytest
 from helpers import Command, Run, at, command, train, wait_for
 
 from samestep.checkpoint import store
-from samestep.models.saved import open_model
+from samestep.checkpoint.saved import open_model
 from samestep.run.trainer import Trainer
 
 

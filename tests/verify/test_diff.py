@@ -6,7 +6,7 @@ import shutil
 import pytest
 from helpers import TINY, command, train
 
-from samestep.models.saved import open_model
+from samestep.checkpoint.saved import open_model
 
 RECIPE = f"{TINY} --layers 1 --no-bf16 --ranks 1 --warmup 3 --save-every 2"
 

@@ -41,9 +41,9 @@ def _messages() -> Iterator[str]:
 
 def main(argv: Sequence[str]) -> int:
     options = parse(Options, argv, "chat")
+    from samestep.checkpoint import hf_files
     from samestep.generate.text import TextGenerator, until
-    from samestep.models import hf_files
-    from samestep.models.locate import tokenizer_of
+    from samestep.hf.locate import tokenizer_of
 
     saved = options.open()
     template, _ = hf_files.chat_template(

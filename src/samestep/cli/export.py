@@ -32,7 +32,7 @@ def main(argv: Sequence[str]) -> int:
     require(options, ("shard_gb",), lambda value: value > 0, "above 0")
     import torch
 
-    from samestep.models.hf_export import Form, export
+    from samestep.hf.export import Form, export
 
     form = Form(torch.bfloat16 if options.bf16 else torch.float32, options.shard_gb * 1e9, options.adapter)
     what, sha256 = export(options.open(), options.dir, form, console.warn)

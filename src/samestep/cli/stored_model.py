@@ -9,7 +9,7 @@ import tyro
 from samestep.cli import console
 
 if TYPE_CHECKING:
-    from samestep.models.saved import SavedModel
+    from samestep.checkpoint.saved import SavedModel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class StoredModel:
     """The model under a --lora run, if it is no longer where it was."""
 
     def open(self, note: Callable[[str], None] = console.note) -> "SavedModel":
-        from samestep.models.locate import find_model
+        from samestep.hf.locate import find_model
 
         saved = find_model(self.run, console.warn, code=self.model, base=self.base)
         note(f"loaded {saved.origin}")

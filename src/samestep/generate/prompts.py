@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from samestep.checkpoint import hf_files
 from samestep.data import decode, formats
 from samestep.data.chat.conversation import Conversation
 from samestep.data.chat.fields import by_name, shown
@@ -16,7 +17,6 @@ from samestep.errors import UsageError
 from samestep.generate.batch import completions, generate
 from samestep.generate.config import SamplingConfig
 from samestep.generate.text import TextGenerator, text_of, until
-from samestep.models import hf_files
 
 # The fields that, beside its messages, go into a chat template. Any others are only passed on.
 _FOR_THE_TEMPLATE = ("system", "tools", "documents", "chat_template_kwargs")

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
+from samestep.checkpoint import hf_files
+from samestep.checkpoint.saved import SavedModel
 from samestep.errors import UsageError
 from samestep.generate.batch import generate
 from samestep.generate.config import SamplingConfig
+from samestep.hf.locate import tokenizer_of
 from samestep.mesh import hardware
-from samestep.models import hf_files
-from samestep.models.locate import tokenizer_of
 from samestep.models.lora import fold_token_rows
-from samestep.models.saved import SavedModel
 from samestep.ops.choose import choose_ops, missing_kernels
 
 PARAMETERS_A_THREAD = 5_000_000  # with fewer, waking a thread costs more than it saves

@@ -11,7 +11,6 @@ from samestep.mesh.slices import Slices
 from samestep.models import sliced
 from samestep.models.compiling import compile_blocks
 from samestep.models.config import INHERITED, TransformerConfig
-from samestep.models.hf_config import to_config_json
 from samestep.models.spec import FirstWeights, ModelSpec, Options, Settings, seeded_by_name
 from samestep.models.transformer import Transformer
 from samestep.ops.cpu.vocabulary import CHUNK_ELEMENTS
@@ -80,6 +79,3 @@ class BuiltinSpec(ModelSpec):
         block = config.dim * (2 * inner + 2 * config.kv_heads * config.head_dim + 3 * config.ffn)
         full = 6 * (config.layers * (block + 2 * inner * config.seq) + config.dim * config.vocab_size)
         return None if self.lora else full
-
-    def hf_config(self, eos_id: int | None) -> dict[str, Any]:
-        return to_config_json(self.config, eos_id)

@@ -159,9 +159,6 @@ class CustomSpec(foreign.ForeignSpec):
         state = self._construct().state_dict()
         return {**tied, **{name: state[name] for name in constants}}
 
-    def hf_config(self, eos_id: int | None) -> None:
-        return None
-
 
 class _NormsFollowInput(TorchFunctionMode):
     """Autocast expects fp32 weights, and on a CPU its norms refuse a bf16 gain beside an fp32 input."""

@@ -1,25 +1,18 @@
 """Any causal language model that `transformers` has, built by that library. No model's own code is run."""
 
 import functools
-import hashlib
 import inspect
 import math
-import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from filelock import FileLock
 from torch import Tensor, nn
 
-from samestep.checkpoint.model_file import write_weights
 from samestep.data.chat.template import import_transformers
 from samestep.data.micro_batches import IGNORE
 from samestep.errors import UsageError
-from samestep.files import cache_folder
-from samestep.mesh.hardware import one_thread
 from samestep.models import foreign
 from samestep.models.spec import Cache, FirstWeights, ModelSpec, Options, Settings
 
@@ -75,7 +68,7 @@ def _multimodal_class(config_json: Mapping[str, Any]) -> Any:
     return whole if whole and whole.__name__ in listed and "text_config" in config_json else None
 
 
-def _auto_class(config_json: Mapping[str, Any]) -> Any:
+def auto_class(config_json: Mapping[str, Any]) -> Any:
     transformers = import_transformers("this model")
     is_multimodal = _multimodal_class(config_json) is not None
     return transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
@@ -162,7 +155,7 @@ class HuggingFaceSpec(foreign.ForeignSpec):
 
     def network(self, options: Options) -> tuple[nn.Module, FirstWeights]:
         config = library_config(self.config.config_json, "the model")
-        auto = _auto_class(self.config.config_json)
+        auto = auto_class(self.config.config_json)
         with foreign.seeded(0), foreign.parameters_on_meta():
             try:
                 model = auto.from_config(config, trust_remote_code=False, dtype=torch.float32)
@@ -227,45 +220,3 @@ class HuggingFaceSpec(foreign.ForeignSpec):
 
     def beside_weights(self, warn: Callable[[str], None]) -> Mapping[str, Tensor | str]:
         return {name: self.skeleton.get_buffer(name) for name in self.config.buffers}
-
-    def hf_config(self, eos_id: int | None) -> dict[str, Any]:
-        return self.config.config_json
-
-
-def convert(spec: HuggingFaceSpec, folder: Path, name: str) -> Path:
-    """A file in the cache with the tensors as the module names them, for a folder that arranges them otherwise.
-
-    Mixtures of experts do. Only `transformers` knows how, and it holds the whole model while it converts.
-    """
-    transformers = import_transformers(name)
-    stamps = [
-        (str(file.resolve()), file.stat().st_size, file.stat().st_ctime_ns)
-        for file in sorted(folder.glob("*"))
-    ]
-    key = hashlib.sha256(repr((transformers.__version__, stamps)).encode()).hexdigest()
-    path = cache_folder() / "models" / f"{key}.safetensors"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):  # under torchrun every rank comes here
-        if not path.is_file():
-            tensors = sorted(_loaded(spec, folder, name).items())
-            write_weights(path, {key: each.shape for key, each in tensors}, tensors, lambda sha256: {})
-    return path
-
-
-def _loaded(spec: HuggingFaceSpec, folder: Path, name: str) -> dict[str, Tensor]:
-    config = library_config(spec.config.config_json, name)
-    try:
-        # Through links to the weights alone: the library would load an adapter beside them, even from a pickle.
-        with one_thread(), tempfile.TemporaryDirectory() as links:
-            for file in folder.iterdir():
-                if not file.name.startswith("adapter_"):
-                    Path(links, file.name).symlink_to(file.absolute())
-            model, report = _auto_class(spec.config.config_json).from_pretrained(
-                links, config=config, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-            )
-    except Exception as error:
-        raise UsageError(f"transformers cannot load {name}: {error}") from error
-    for problem, keys in (("lacks", report["missing_keys"]), ("has no use for", report["unexpected_keys"])):
-        if keys:
-            raise UsageError(f"{name} {problem} the tensor {min(keys)}. Check that its files belong together")
-    return dict(model.named_parameters()) | foreign.stored_buffers(model)

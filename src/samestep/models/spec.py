@@ -201,7 +201,7 @@ class ModelSpec(ABC):
         """[rows, vocab] logits after `ids`, which continue what `cache` (at first empty) has seen."""
         return model.extend(ids, cache)
 
-    # Estimates, and Hugging Face.
+    # Estimates, and what an export needs.
 
     def activations(self, tokens: int, settings: Settings, device: str) -> int:
         """About how many numbers a micro-batch of `tokens` keeps for its backward pass."""
@@ -217,13 +217,6 @@ class ModelSpec(ABC):
     def causal_name(self, name: str) -> str:
         """A module's or a tensor's name in the model that `AutoModelForCausalLM` makes of these weights."""
         return name
-
-    def hf_config(self, eos_id: int | None) -> dict[str, Any] | None:
-        """The config.json with which `transformers` builds it; None if only the weights are exported."""
-        raise UsageError(
-            f"this model is of kind {self.kind}, and transformers has no such architecture. "
-            "Use it with `samestep sample` and `samestep eval`"
-        )
 
 
 def seeded_by_name(model: Any, seed: int) -> FirstWeights:

@@ -122,7 +122,7 @@ def load(
 
     An adapter comes merged. `model` and `base` are the command's --model and --base.
     """
-    from samestep.models.locate import find_model, tokenizer_of
+    from samestep.hf.locate import find_model, tokenizer_of
 
     code, frozen = _target(model) if model else None, os.fspath(base) if base else None
     saved = find_model(os.fspath(path), warnings.warn, code=code, base=frozen).merged()
@@ -148,7 +148,7 @@ def sample(
     from samestep.generate.config import SamplingConfig
     from samestep.generate.prompts import complete, parse_prompts, read_prompts
     from samestep.generate.text import TextGenerator
-    from samestep.models.locate import find_model
+    from samestep.hf.locate import find_model
 
     config = SamplingConfig(**sampling)
     if device not in ("auto", "cpu", "cuda"):

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from samestep.checkpoint import store
+from samestep.checkpoint import hf_files, store
 from samestep.checkpoint.manifest import CHECKPOINTS
 from samestep.checkpoint.session import CheckpointSession, Health, mention_platform_change
 from samestep.config.file import config_text
@@ -18,7 +18,6 @@ from samestep.engine.callback import Callback
 from samestep.engine.replicas import replicas_of_weights
 from samestep.errors import RunError
 from samestep.mesh import hardware
-from samestep.models import hf_files
 from samestep.optim.schedule import learning_rate
 from samestep.report.metrics import write_summary
 from samestep.run import best_model, branch, run_folder

@@ -3,16 +3,16 @@
 import shlex
 from collections.abc import Callable
 
+from samestep.checkpoint import hf_files
+from samestep.checkpoint.hf_files import Files
 from samestep.checkpoint.manifest import Manifest
+from samestep.checkpoint.saved import stored_hf_files
 from samestep.config.flags import TrainConfig
 from samestep.data.config import DataConfig
 from samestep.data.corpus import Corpus
 from samestep.data.sources import select
 from samestep.errors import UsageError
 from samestep.files import free_name
-from samestep.models import hf_files
-from samestep.models.hf_files import Files
-from samestep.models.saved import stored_hf_files
 from samestep.run import run_folder
 from samestep.run.resume import read_run_config
 

@@ -1,7 +1,7 @@
 """A LoRA run's own copy of a base that is another of our runs, which a resume or --keep could replace."""
 
 from samestep.checkpoint.model_file import KEPT_BASE
-from samestep.models.saved import save_copy
+from samestep.checkpoint.saved import save_copy
 from samestep.run.spec import RunSpec
 
 

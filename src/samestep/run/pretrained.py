@@ -5,8 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from samestep.checkpoint.adapting import AdapterStart, choose_layers, unlearnt_tokens
+from samestep.checkpoint.hf_files import Files, special_ids, template_text
 from samestep.checkpoint.manifest import Manifest
 from samestep.checkpoint.model_file import KEPT_BASE
+from samestep.checkpoint.saved import SavedModel, stored_hf_files
 from samestep.config.flags import Settings, TrainConfig
 from samestep.config.overlay import overlay
 from samestep.config.recipe import check_continuation
@@ -16,13 +19,10 @@ from samestep.data.config import DataConfig
 from samestep.data.corpus import Corpus
 from samestep.data.tokenizer import Tokenizer
 from samestep.errors import UsageError, flag
+from samestep.hf.locate import find_base, find_model
 from samestep.models import user_code
-from samestep.models.adapting import AdapterStart, choose_layers, unlearnt_tokens
-from samestep.models.hf_files import Files, special_ids, template_text
 from samestep.models.kinds import KINDS, RULES, implied_kind, spec_class
-from samestep.models.locate import find_base, find_model
 from samestep.models.lora import Lora
-from samestep.models.saved import SavedModel, stored_hf_files
 from samestep.models.spec import ModelSpec, from_description
 from samestep.run.reading import read_tokenizer
 

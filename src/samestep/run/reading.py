@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from samestep.checkpoint import hf_files
+from samestep.checkpoint.hf_files import Files
 from samestep.config.flags import Settings, TrainConfig
 from samestep.config.length import LENGTHS
 from samestep.data import corpus as text
@@ -14,8 +16,6 @@ from samestep.data.sources import select
 from samestep.data.tokenizer import Tokenizer
 from samestep.errors import UsageError
 from samestep.mesh import hardware
-from samestep.models import hf_files
-from samestep.models.hf_files import Files
 
 NEW_MODEL_CONTEXT = 8192  # the most that the data gets by default where no model sets a limit
 

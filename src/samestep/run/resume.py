@@ -21,7 +21,7 @@ from samestep.data import hub
 from samestep.data.decode import read_text
 from samestep.data.tokenizer import Tokenizer
 from samestep.errors import NewerFormat, UsageError
-from samestep.models.locate import find_model
+from samestep.hf.locate import find_model
 from samestep.run import run_folder
 from samestep.run.run_folder import CONFIG, TOKENIZER
 

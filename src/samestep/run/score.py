@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
+from samestep.checkpoint.saved import SavedModel
 from samestep.engine.objective import Objective
 from samestep.errors import RunError, UsageError
 from samestep.mesh import hardware
 from samestep.mesh.launch import launch
 from samestep.mesh.mesh import Mesh, connect
 from samestep.mesh.rendezvous import current_job
-from samestep.models.saved import SavedModel
 from samestep.models.spec import Options
 from samestep.objectives.choose import choose_objective
 from samestep.ops.choose import choose_ops, usable_ops

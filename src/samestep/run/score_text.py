@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from samestep.checkpoint.saved import SavedModel
 from samestep.config.file import read_config
 from samestep.config.flags import Settings, names_in
 from samestep.data.batches import Windows
@@ -14,8 +15,7 @@ from samestep.data.config import DataConfig
 from samestep.data.tokenizer import ByteTokenizer, Tokenizer
 from samestep.data.tokens import Tokens
 from samestep.errors import UsageError
-from samestep.models.locate import tokenizer_of
-from samestep.models.saved import SavedModel
+from samestep.hf.locate import tokenizer_of
 from samestep.run import corrections, run_folder
 from samestep.run.reading import fitting_seq, is_chat, read_corpus
 from samestep.run.score_config import ScoreConfig

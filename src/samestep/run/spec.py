@@ -6,8 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from samestep.checkpoint.hf_files import Files, with_context
 from samestep.checkpoint.manifest import Manifest
 from samestep.checkpoint.model_file import model_path
+from samestep.checkpoint.saved import SavedModel
 from samestep.config.flags import Settings, TrainConfig
 from samestep.config.length import LENGTHS
 from samestep.config.overlay import overlay
@@ -24,8 +26,6 @@ from samestep.data.tokenizer import Tokenizer
 from samestep.errors import UsageError, flag
 from samestep.mesh import hardware
 from samestep.models import user_code
-from samestep.models.hf_files import Files, with_context
-from samestep.models.saved import SavedModel
 from samestep.models.spec import ModelSpec
 from samestep.optim.schedule import learning_rate
 from samestep.run import branch, corrections, resume, run_folder

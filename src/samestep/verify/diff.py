@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from samestep.checkpoint.manifest import CHECKPOINTS, Damaged, Manifest, complete, read_manifest
+from samestep.checkpoint.saved import read_tensor
 from samestep.config.file import read_config
 from samestep.config.flags import Settings, TrainConfig
 from samestep.config.recipe import OPTIONAL, recipe_of
 from samestep.errors import UsageError
-from samestep.models.saved import read_tensor
 from samestep.report.metrics import read_metrics, read_summary
 from samestep.run.run_folder import CONFIG
 

@@ -9,11 +9,11 @@ from data.chat.support import bot, user
 from helpers import TINY, command, on_two_then_three_ranks, train
 from models.support import CHATML, END, PIRATE, START, chat_tokenizer, conversations, publish_chat
 
+from samestep.checkpoint import hf_files
 from samestep.data.chat.records import parse_record
 from samestep.data.chat.rendering import rows_of, target_mask
 from samestep.data.chat.template import ChatTemplate
 from samestep.errors import UsageError
-from samestep.models import hf_files
 from samestep.run.spec import Request, resolve_run
 
 # In the manner of several families. « and » stand where transformers is told that a reply begins and ends.

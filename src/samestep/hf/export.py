@@ -13,15 +13,19 @@ import torch
 from torch import Tensor
 
 from samestep import files
+from samestep.checkpoint import hf_files
+from samestep.checkpoint.hf_files import CONFIG, GENERATION, TOKENIZER_CONFIG, Files
 from samestep.checkpoint.model_file import write_weights
+from samestep.checkpoint.saved import SavedModel
 from samestep.checkpoint.tensor_file import bytes_of
 from samestep.errors import RunError, UsageError
-from samestep.models import hf_files
-from samestep.models.hf_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, EXPORTED_BASE, PREFIX, adapter_config
-from samestep.models.hf_files import CONFIG, GENERATION, TOKENIZER_CONFIG, Files
-from samestep.models.hf_import import INDEX, WEIGHTS
-from samestep.models.locate import tokenizer_of
-from samestep.models.saved import SavedModel
+from samestep.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, EXPORTED_BASE, PREFIX, adapter_config
+from samestep.hf.config import to_config_json
+from samestep.hf.locate import tokenizer_of
+from samestep.hf.model import INDEX, WEIGHTS
+from samestep.models.builtin import BuiltinSpec
+from samestep.models.huggingface import HuggingFaceSpec
+from samestep.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -74,10 +78,24 @@ def export(saved: SavedModel, folder: Path, form: Form, warn: Callable[[str], No
     return listed[0], sha256
 
 
+def _config_json(spec: ModelSpec, eos_id: int | None) -> dict[str, Any] | None:
+    """The config.json with which `transformers` builds the model. A user's own module has none."""
+    if isinstance(spec, BuiltinSpec):
+        return to_config_json(spec.config, eos_id)
+    if isinstance(spec, HuggingFaceSpec):
+        return spec.config.config_json
+    if spec.is_users:
+        return None
+    raise UsageError(
+        f"this model is of kind {spec.kind}, and transformers has no such architecture. "
+        "Use it with `samestep sample` and `samestep eval`"
+    )
+
+
 def _texts(saved: SavedModel, form: Form) -> Files:
     """Every file but the weights: the source's, changed only where they would be wrong, and ours for the rest."""
     tokenizer, spec = tokenizer_of(saved), saved.spec
-    own = spec.hf_config(tokenizer.eos_id)
+    own = _config_json(spec, tokenizer.eos_id)
     texts = hf_files.with_tokenizer(saved.hf_files, tokenizer, spec.seq)
     if form.adapter:
         return {name: data for name, data in texts.items() if name != CONFIG}

@@ -4,9 +4,9 @@ import json
 import math
 from typing import Any
 
+from samestep.checkpoint.hf_files import CONFIG
 from samestep.errors import UsageError
 from samestep.models.config import TransformerConfig
-from samestep.models.hf_files import CONFIG
 
 ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 SIZES = {

@@ -10,19 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep.checkpoint import hf_files
+from samestep.checkpoint.hf_files import CONFIG, Files
 from samestep.checkpoint.model_file import check_weights
+from samestep.checkpoint.saved import SavedModel
 from samestep.checkpoint.tensor_file import TensorFile
 from samestep.data import hub
 from samestep.data.tokenizer import Tokenizer, load
 from samestep.errors import UsageError
+from samestep.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from samestep.hf.config import Unsupported, from_config_json
+from samestep.hf.convert import convert
 from samestep.mesh.hardware import one_thread
-from samestep.models import foreign, hf_files
+from samestep.models import foreign
 from samestep.models.builtin import BuiltinSpec
-from samestep.models.hf_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from samestep.models.hf_config import Unsupported, from_config_json
-from samestep.models.hf_files import CONFIG, Files
-from samestep.models.huggingface import HuggingFaceSpec, convert
-from samestep.models.saved import SavedModel
+from samestep.models.huggingface import HuggingFaceSpec
 from samestep.models.spec import ModelSpec
 
 WEIGHTS = "model.safetensors"

@@ -11,16 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.checkpoint import store
+from samestep.checkpoint import hf_files, store
+from samestep.checkpoint.hf_files import Files
 from samestep.checkpoint.manifest import CHECKPOINTS, MANIFEST, Damaged, Manifest, complete, read_manifest
 from samestep.checkpoint.model_file import FORMAT, model_path, read_model, weights_sha256, write_model
 from samestep.data.tokenizer import Tokenizer
 from samestep.errors import UsageError
 from samestep.mesh.hardware import one_thread
 from samestep.mesh.shard import join
-from samestep.models import hf_files
 from samestep.models.foreign import replace_parameters
-from samestep.models.hf_files import Files
 from samestep.models.spec import FirstWeights, ModelSpec, Options, from_description
 from samestep.ops.reference import Ops
 

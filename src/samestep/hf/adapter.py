@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
+from samestep.checkpoint import hf_files
+from samestep.checkpoint.saved import SavedModel
 from samestep.checkpoint.tensor_file import TensorFile
 from samestep.data import hub
 from samestep.data.tokenizer import Tokenizer, load
 from samestep.errors import UsageError
-from samestep.models import hf_files
 from samestep.models.lora import TOKEN_ROWS, Lora, is_transposed, linear_layers
-from samestep.models.saved import SavedModel
 from samestep.models.spec import ModelSpec
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
+from samestep.checkpoint.saved import SavedModel
 from samestep.data.tokenizer import Tokenizer
 from samestep.errors import UsageError
 from samestep.mesh.hardware import one_thread
 from samestep.models.lora import TOKEN_ROWS, Lora, is_transposed
-from samestep.models.saved import SavedModel
 from samestep.models.spec import FirstWeights, ModelSpec
 
 # Rows of tokens that never occurred in training get the same gradients, and so end up together, or decay to zero.

@@ -4,21 +4,21 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from samestep.checkpoint.hf_files import CONFIG
 from samestep.checkpoint.manifest import CHECKPOINTS
 from samestep.checkpoint.model_file import KEPT_BASE, model_path, read_header
+from samestep.checkpoint.saved import SavedModel, open_model
 from samestep.data import hub
 from samestep.data.tokenizer import Tokenizer
 from samestep.errors import UsageError
-from samestep.models.hf_adapter import (
+from samestep.hf.adapter import (
     ADAPTER_CONFIG,
     EXPORTED_BASE,
     PeftAdapter,
     named_base,
     read_adapter_config,
 )
-from samestep.models.hf_files import CONFIG
-from samestep.models.hf_import import INDEX, WEIGHTS, HuggingFaceModel, fetch
-from samestep.models.saved import SavedModel, open_model
+from samestep.hf.model import INDEX, WEIGHTS, HuggingFaceModel, fetch
 from samestep.models.spec import ModelSpec
 
 Notify = Callable[[str], None]

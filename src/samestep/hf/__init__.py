@@ -1,0 +1,1 @@
+"""Hugging Face models and PEFT adapters, in and out."""
