@@ -1,6 +1,8 @@
 """`eqprop.Objective` with a user's force, under the Stepper."""
 
+import gzip
 import runpy
+import struct
 from pathlib import Path
 
 import pytest
@@ -231,3 +233,15 @@ def test_a_state_at_rest_at_zero_is_no_trouble():
 def test_mistakes_are_named(force, options, message):
     with pytest.raises(UsageError, match=message):
         step_with(force, **options)
+
+
+def test_the_mnist_example_reads_the_usual_files_and_learns(tmp_path):
+    """Ten made-up digits, each a bright band. The test split is compressed, as the files are when they are fetched."""
+    labels = (torch.arange(300) % 10).to(torch.uint8)
+    images = (torch.arange(784) // 79 == labels[:, None]).to(torch.uint8) * 255
+    for split, suffix, pack in (("train", "", bytes), ("t10k", ".gz", gzip.compress)):
+        for name, values in (("images-idx3", images.view(-1, 28, 28)), ("labels-idx1", labels)):
+            header = struct.pack(f">HBB{values.dim()}I", 0, 8, values.dim(), *values.shape)
+            (tmp_path / f"{split}-{name}-ubyte{suffix}").write_bytes(pack(header + values.numpy().tobytes()))
+    main = runpy.run_path(str(EXAMPLES / "mnist.py"))["main"]
+    assert same_on_any_ranks(main, tmp_path, 5)[0] == 0
