@@ -204,6 +204,8 @@ def test_a_resume_takes_the_plateau_step_that_came_after_the_checkpoint(tmp_path
 
 
 class Growing(Classifier):
+    on_train_batch_end = lightning.LightningModule.on_train_batch_end
+
     def train_dataloader(self):
         return DataLoader(torch.arange([8, 24, 14][self.current_epoch]), shuffle=True)
 
@@ -269,6 +271,8 @@ def test_a_metric_logged_at_each_step_is_the_whole_batchs(tmp_path, monkeypatch,
 
 
 class Normalised(Classifier):
+    on_train_batch_end = lightning.LightningModule.on_train_batch_end
+
     def __init__(self, noisy):
         super().__init__(noisy)
         self.layers = nn.Sequential(nn.BatchNorm1d(4), self.layers)

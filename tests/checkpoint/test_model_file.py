@@ -37,7 +37,7 @@ def test_a_damaged_model_is_refused_by_whatever_loads_it(tmp_path, run, corpus, 
 
 
 def test_a_damaged_export_is_refused(tmp_path, run):
-    export(open_model(run.folder), tmp_path, Form(), print)
+    export(open_model(run.folder), tmp_path, Form())
     flip(tmp_path / "model.safetensors", lambda data: -5)
     result = command("sample", tmp_path)
     assert result.status == 2 and "is damaged" in result.err
@@ -84,5 +84,5 @@ def test_weights_are_written_one_tensor_at_a_time(tmp_path):
 def test_an_export_reads_each_header_once(tmp_path, run, monkeypatch):
     saved, opened = open_model(run.folder), []
     monkeypatch.setattr(manifest, "TensorFile", lambda path: opened.append(path) or TensorFile(path))
-    export(saved, tmp_path, Form(), print)
+    export(saved, tmp_path, Form())
     assert len(opened) == 1 and saved.manifest.index() is saved.manifest.index()

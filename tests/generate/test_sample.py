@@ -148,11 +148,11 @@ def test_characters_from_one_line_and_a_ckpt_path(tmp_path):
     assert refused.status == 2 and "U+007A" in refused.err and not refused.out
 
 
-def test_a_damaged_checkpoint_is_passed_over_aloud(run, tmp_path):
+def test_a_damaged_checkpoint_is_refused_and_the_one_before_is_named(run, tmp_path):
     copy = shutil.copytree(run.folder, tmp_path / "run")
     next((copy / "checkpoints/step-00000006").glob("*.safetensors")).write_bytes(b"")
     result = command("sample", copy, "--tokens 1")
-    assert result.status == 0 and "is damaged" in result.err and "loaded step 4" in result.err
+    assert result.status == 2 and "is damaged" in result.err and "step-00000004" in result.err
 
 
 @pytest.mark.parametrize("flags", ["--top-p 0", "--top-k -1", "--temperature nan", "--tokens -1"])

@@ -8,10 +8,11 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import command, train
+from helpers import Run, command, train
 from safetensors.torch import load_file
 
 import samestep
+from samestep.models import constants
 
 STEP = "--seq 16 --batch 6 --micro-batch 2 --steps 3 --val-tokens 200"
 # Tied, unused and frozen parameters; a random buffer; dropout; and an fp32 table that meets bf16 weights.
@@ -132,11 +133,19 @@ def test_a_stored_run_never_runs_code(corpus, tmp_path):
         result = command(*words)
         assert result.status == 2 and f"--model {net}" in result.err, words
     result = command("export", run.folder, tmp_path / "out")
-    assert result.status == 0 and "places" in result.err and "Qwen" not in result.out
+    assert result.status == 2 and "places" in result.err and not (tmp_path / "out").exists()
+    result = command("export", run.folder, tmp_path / "out", "--trained-only")
+    assert result.status == 0 and "Qwen" not in result.out
     assert not (tmp_path / "ran").exists()
 
     (tmp_path / "sizes.py").write_text("WIDTH = 80  # now with a comment\n")
     assert "source has changed" in command("train --resume --out", run.folder, "--model", net).err
+    for words in (("eval", run.folder, "--ranks 1"), ("export", run.folder, tmp_path / "changed")):
+        result = command(*words, "--model", net)
+        assert result.status == 2 and "has changed since" in result.err
+    assert command("eval", run.folder, "--ranks 1 --allow-changed-model --model", net).status == 0
+    with pytest.raises(samestep.UsageError, match="has changed since"):
+        samestep.load(run.folder, net)
 
 
 @pytest.mark.parametrize(
@@ -153,6 +162,18 @@ def test_a_stored_run_never_runs_code(corpus, tmp_path):
         ("self.head(x)", "self.head(x)[:, -1]", "", "returned shape [2, 256]"),
         ("self.head(x)", "self.head(x), None", "", "returned a tuple"),
         ("self.head(x)", "self.head(x) * (1 // (len(ids) - 2))", "--ranks 2", "in forward"),
+        ("self.head(x)", "self.head(x).long()", "", "floating-point type, not torch.int64"),
+        ("torch.rand(WIDTH)", "torch.rand(WIDTH) * 1j", "", "torch.complex64 parameter frozen"),
+        ("x.cumsum(1)", "x * next(vars(self).setdefault('n', iter(range(99))))", "", "computed again"),
+        (
+            "x.cumsum(1)",
+            "x + torch.rand(1, generator=vars(self).setdefault('g', torch.Generator()))",
+            "--ranks 2",
+            "computed again",
+        ),
+        ("x.cumsum(1)", "x + x.mean(1, True)", "", "not causal"),
+        ("x.cumsum(1)", "x.roll(-1, 1)", "--bf16", "not causal"),
+        ("x.cumsum(1)", "x.roll(-self.training, 1)", "--ranks 2 --zero 3", "not causal"),
     ],
 )
 def test_a_bad_model_gets_one_clear_message(corpus, tmp_path, old, new, flags, named):
@@ -160,6 +181,107 @@ def test_a_bad_model_gets_one_clear_message(corpus, tmp_path, old, new, flags, n
     result = command("train", corpus, STEP, "--out run --ranks 1 --model", net, flags, cwd=tmp_path)
     assert result.status == 2 and result.err.count("error: ") == 1 and named in result.err
     assert "samestep/" not in result.err and "torch/" not in result.err
+    assert not (tmp_path / "run" / "config.toml").exists()
+
+
+def test_a_leak_behind_a_weight_that_starts_at_zero_is_found_once_that_has_moved(corpus, tmp_path):
+    source = SOURCE.replace(
+        "        nn.init.orth", "        self.gate = nn.Parameter(torch.zeros(1))\n        nn.init.orth"
+    )
+    net = write(tmp_path, source.replace("x.cumsum(1)", "x + self.gate * x.roll(-1, 1)"))
+    result = command("train", corpus, STEP, "--steps 6 --ranks 1 --out run --model", net, cwd=tmp_path)
+    assert result.status == 2 and "not causal" in result.err and len(Run(tmp_path / "run").rows) == 3
+
+
+@pytest.mark.parametrize("precision", ["--no-bf16", "--bf16"])
+def test_a_causal_model_whose_rounding_depends_on_later_tokens_trains(corpus, tmp_path, precision):
+    spectrum = "torch.fft.rfft(x.float(), 32, 1) * torch.fft.rfft(self.places[:16], 32, 0)"
+    by_fft = f"torch.fft.irfft({spectrum}, 32, 1)[:, :16]"
+    train(
+        tmp_path / "run",
+        corpus,
+        STEP,
+        precision,
+        "--ranks 1 --model",
+        write(tmp_path, SOURCE.replace("x.cumsum(1)", by_fft)),
+    )
+
+
+@pytest.mark.parametrize("constant", ["torch.rand(WIDTH)", "torch.randn(64, WIDTH)"])
+def test_frozen_weights_or_buffers_that_have_changed_are_refused(corpus, tmp_path, constant):
+    scale = tmp_path / "scale.txt"
+    net = write(tmp_path, SOURCE.replace(constant, f"{constant} * float(open({str(scale)!r}).read())"))
+    scale.write_text("1")
+    run = train(tmp_path / "run", corpus, STEP, "--ranks 1 --stop-after 1 --model", net)
+    scale.write_text("1.000001")
+    result = command("train --resume --out", run.folder, "--model", net)
+    assert result.status == 2 and "frozen_state has changed" in result.err
+    with pytest.raises(samestep.UsageError, match="other frozen weights or buffers"):
+        samestep.load(run.folder, net)
+
+
+def test_on_another_platform_only_rounding_of_the_constants_is_excused():
+    table = torch.arange(9.0).sin()
+    before = constants.fingerprint({"table": table}) | {"platform": "another"}
+    assert constants.is_same(before, constants.fingerprint({"table": table * (1 + 2e-7)}))
+    assert not constants.is_same(before, constants.fingerprint({"table": table * 1.001}))
+
+
+NORMALISED = """
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, vocab_size):
+        super().__init__()
+        self.table, self.head = nn.Embedding(vocab_size, 8), nn.Linear(8, vocab_size)
+        mixing = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))
+        self.blocks = nn.Sequential(nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 8)), mixing)
+
+    def forward(self, ids):
+        return self.head(self.blocks(self.table(ids.flatten()))).view(*ids.shape, -1)
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*unfinished")
+def test_buffers_move_once_a_step_and_are_part_of_the_model(corpus, tmp_path):
+    from samestep.data.batches import Shuffle
+
+    net = write(tmp_path, NORMALISED)
+    flags = (corpus, STEP, "--no-bf16 --seed 5 --model", net)
+    moved = train(tmp_path / "moved", *flags, "--ranks 2 --zero 3 --stop-after 1")
+    torch.manual_seed(5)
+    table, tokens = (
+        torch.nn.Embedding(256, 8),
+        torch.tensor(list(corpus.read_bytes()))[:-200].unfold(0, 17, 16),
+    )
+    expected = 0.1 * table(tokens[Shuffle(len(tokens), 5).at(0, 6)][:, :-1]).mean((0, 1))
+    torch.testing.assert_close(samestep.load(moved.folder, net)[0].blocks[0][0].running_mean, expected)
+
+    alone = train(tmp_path / "alone", *flags, "--ranks 1")
+    assert train(moved.folder, "--resume --ranks 3 --zero 0 --model", net).bits == alone.bits
+    measured = command("eval", alone.folder / "best", "--json --ranks 1 --model", net)
+    assert json.loads(measured.out)["loss"] == alone.summary["val_loss"]
+    assert command("audit", alone.folder, "--ranks 1 --model", net).status == 0
+    assert alone.summary["weights_sha256"] in command("export", alone.folder, tmp_path / "out").out
+    assert load_file(tmp_path / "out" / "model.safetensors")["blocks.0.0.num_batches_tracked"] == 3
+
+    adapted = train(
+        tmp_path / "adapted",
+        corpus,
+        STEP,
+        "--no-bf16 --ranks 1 --lora 2 --init",
+        alone.folder,
+        "--model",
+        net,
+    )
+    assert samestep.load(adapted.folder, net)[0].blocks[0][0].num_batches_tracked == 6
+
+
+def test_statistics_stay_in_fp32_under_bf16(corpus, tmp_path):
+    net = write(tmp_path, NORMALISED.replace(", mixing)", ")"))
+    run = train(tmp_path / "run", corpus, STEP, "--bf16 --ranks 1 --model", net)
+    mean = samestep.load(run.folder, net)[0].blocks[0][0].running_mean
+    assert not mean.equal(mean.bfloat16().float())
 
 
 def test_a_sharded_rank_never_holds_the_constructors_weights(tmp_path):

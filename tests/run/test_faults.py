@@ -12,6 +12,7 @@ import psutil
 import pytest
 from helpers import Command, Run, at, command, torchrun, train, wait_for, words
 
+from samestep import files
 from samestep.checkpoint import store
 from samestep.checkpoint.saved import open_model
 from samestep.mesh import shared_memory
@@ -265,3 +266,36 @@ def test_without_room_for_shared_memory(tmp_path, recipe, straight):
 
     assert train(tmp_path / "run", *recipe, "--ranks 2", patch=patch).bits == straight.bits
     assert (tmp_path / "refused").exists() or shared_memory.host_id() is None
+
+
+def test_a_short_run_in_which_no_step_was_finite_is_an_error(tmp_path, recipe):
+    result = command("train", *recipe, "--steps 3 --ranks 1 --out", tmp_path / "run", patch=poison({1, 2, 3}))
+    assert result.status == 1 and "non-finite for 3 steps in a row" in result.err
+    assert not (tmp_path / "run" / "summary.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "file"), [(1, "rank0-1.safetensors"), (2, "rank1-0.safetensors"), (1, "manifest")]
+)
+def test_a_disk_that_fills_in_the_middle_of_a_checkpoint_loses_nothing(
+    tmp_path, recipe, straight, ranks, file
+):
+    def fill_up():
+        plain = files.sync
+
+        def sync(path):
+            """Half of the file has reached the disk."""
+            if "step-00000010" in str(path) and file in path.name:
+                os.truncate(path, path.stat().st_size // 2)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            plain(path)
+
+        files.sync = sync
+
+    out, flags = tmp_path / "run", f"--ranks {ranks} --zero 1 --save-every 5 --keep 1"
+    result = command("train", *recipe, flags, "--out", out, patch=fill_up)
+    assert result.status == 1 and "No space left" in result.err and "Traceback" not in result.err
+    assert [path.name for path in (out / "checkpoints").iterdir()] == [
+        "step-00000005"
+    ]  # and no draft takes room
+    assert train(out, "--resume --ranks 1").bits == straight.bits

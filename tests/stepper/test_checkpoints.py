@@ -1,5 +1,6 @@
 import math
 import random
+import resource
 
 import numpy as np
 import pytest
@@ -232,3 +233,14 @@ def test_torchs_sharded_optimizer_resumes_on_another_rank_count(tmp_path):
 
     on(2, run, tmp_path / "stopped", 2)
     assert on(3, run, tmp_path / "stopped", 4) == [run(tmp_path / "straight", 4, sharded=False)] * 3
+
+
+def test_a_disk_that_fills_in_the_middle_of_a_save_loses_nothing(tmp_path):
+    def cramped():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))  # the system cuts the write short there
+        with pytest.raises(RunError, match=r"could not write the checkpoint of step 3.*then save again"):
+            train(tmp_path / "stopped", 4)
+
+    train(tmp_path / "stopped", 2)
+    on(1, cramped)
+    assert train(tmp_path / "stopped", 4) == (2, train(tmp_path / "straight", 4)[1])

@@ -139,6 +139,12 @@ def test_state_that_reaches_the_loss_is_refused_wherever_it_is_kept(make, either
         two_steps(model, with_extra(model, make()))
 
 
+def test_so_is_state_in_evaluation():
+    model = network()
+    with pytest.raises(UsageError, match=STATE):
+        stepper_for(model).evaluate(with_extra(model, drawing(itertools.count(), next)), samples())
+
+
 def test_so_is_state_that_reaches_only_the_gradient():
     model, calls = network(), itertools.count(1)
     model[0].weight.register_hook(lambda gradient: gradient * next(calls))

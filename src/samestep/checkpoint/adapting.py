@@ -43,9 +43,11 @@ def choose_layers(
 
 def unlearnt_tokens(base: SavedModel, ids: Sequence[int]) -> list[int]:
     """Those of `ids` whose row, in the embedding or the head, is nearly zero or nearly another token's."""
+    if not ids:
+        return []
     found: set[int] = set()
     with one_thread():  # ranks are forked later, and a pool of threads would not survive that
-        for name in base.spec.token_tables() if ids else ():
+        for name in base.spec.token_tables():
             table = base.tensor(f"{name}.weight")
             lengths = table.norm(dim=1)
             distances = torch.cdist(table[list(ids)], table)  # [ids, vocab]

@@ -209,7 +209,7 @@ def read_tensor(manifest: Manifest, kind: str, name: str) -> Tensor:
 
 
 def open_model(path: Path, warn: Callable[[str], None] = lambda text: None) -> SavedModel:
-    """A run folder means its newest intact checkpoint; its best model is `RUN/best`."""
+    """A run folder means its newest checkpoint; its best model is `RUN/best`."""
     found: SavedModel | None = None
     damage = None
     for checkpoint in [path] if (path / MANIFEST).exists() else complete(path / CHECKPOINTS):
@@ -221,9 +221,9 @@ def open_model(path: Path, warn: Callable[[str], None] = lambda text: None) -> S
     for file in (path, model_path(path), model_path(path / "best")):
         if found is None and file.is_file():
             found = ModelFile(file)
+    if found and damage:
+        raise UsageError(f"{damage}. To use an earlier model of this run, name it: {found.path}")
     if found:
-        if damage:
-            warn(damage)
         if (path / CHECKPOINTS).is_dir() and (found.step or 0) < found.recipe.get("steps", 0):
             warn(f"the run in {path} is unfinished; continue it with: samestep train --out {path} --resume")
         return found

@@ -25,6 +25,8 @@ class Options(StoredModel):
     """Split the weights into files of at most this many gigabytes."""
     adapter: bool = False
     """Of a --lora run, write only the adapter, for PEFT. Default: the merged model."""
+    trained_only: bool = False
+    """Without --model, leave out the buffers and frozen parameters that your module makes itself."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -34,7 +36,12 @@ def main(argv: Sequence[str]) -> int:
 
     from samestep.hf.export import Form, export
 
-    form = Form(torch.bfloat16 if options.bf16 else torch.float32, options.shard_gb * 1e9, options.adapter)
-    what, sha256 = export(options.open(), options.dir, form, console.warn)
+    form = Form(
+        torch.bfloat16 if options.bf16 else torch.float32,
+        options.shard_gb * 1e9,
+        options.adapter,
+        options.trained_only,
+    )
+    what, sha256 = export(options.open(), options.dir, form)
     console.say(f"wrote {options.dir}: {what}, weights sha256 {sha256}")
     return 0

@@ -5,6 +5,7 @@ micro-batch can be replayed, the guard rehearses some outside the step, and comp
 """
 
 import contextlib
+import copy
 import functools
 import json
 import math
@@ -20,6 +21,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from samestep.engine import noise
 from samestep.engine.accumulator import Accumulator
@@ -34,7 +37,7 @@ Outcome = list[float]  # a micro-batch's loss, its count of targets, and the nor
 
 # How far logits may move, against their own size, before it cannot be rounding. Experts' products change their
 # shape with the tokens, and a convolution by FFT mixes all positions, so a causal model need not keep its bits.
-ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.03}
+ROUNDING_IN_FP32, ROUNDING_IN_BF16 = 1e-5, 0.05
 
 
 def is_due(steps_taken: int) -> bool:
@@ -42,14 +45,17 @@ def is_due(steps_taken: int) -> bool:
     return math.log2(steps_taken + 1) % 2 == 0
 
 
-def rehearse(accumulator: Accumulator, step: int, load: Callable[[int, int], Any]) -> list[Outcome]:
-    """Compute the step's first micro-batch twice, then another, and then the first again. Returns its three outcomes.
+def rehearse(accumulator: Accumulator, step: int, first: Any, other: Any) -> list[Outcome]:
+    """Compute the micro-batch `first` twice, then `other`, and then `first` again.
 
-    `load(step, index)` reads a micro-batch. The step's gradients and the model's buffers are not touched.
+    Returns the three outcomes of `first`. The step's gradients and the model's buffers are not touched.
     """
 
-    def outcome(step: int) -> Outcome:
-        batch, norms = to_device(load(step, 0), accumulator.mesh.device), []
+    def outcome(batch: Any) -> Outcome:
+        batch, norms = (
+            to_device(copy.deepcopy(batch), accumulator.mesh.device),
+            [],
+        )  # a loss may change its batch
         noise.seed(accumulator.mesh.device, accumulator.seed, "noise", step, 0)
         with (
             accumulator.each_pass(lambda bucket: None),
@@ -61,8 +67,8 @@ def rehearse(accumulator: Accumulator, step: int, load: Callable[[int, int], Any
 
     accumulator.objective.prepare(step)
     accumulator.buffers.begin()
-    first, second, _, third = map(outcome, (step, step, step + 1, step))
-    return [first, second, third]
+    once, twice, _, thrice = map(outcome, (first, first, other, first))
+    return [once, twice, thrice]
 
 
 def _norm(gradient: Tensor) -> Tensor:
@@ -87,7 +93,7 @@ def require_repeatable(mesh: Mesh, outcomes: Sequence[Outcome], culprit: str) ->
             if outcome == expected:
                 continue
             what = (
-                "another gradient"
+                "another gradient or metric"
                 if outcome[0] == expected[0]
                 else f"a loss of {outcome[0]} for {expected[0]}"
             )
@@ -100,36 +106,62 @@ def require_repeatable(mesh: Mesh, outcomes: Sequence[Outcome], culprit: str) ->
             )
 
 
-@torch.no_grad()
 def require_causal(accumulator: Accumulator, logits_of: Callable[[Tensor], Tensor], ids: Tensor) -> None:
     """Collective: refuse a language model whose logits change with later tokens. `ids` is [rows, length]."""
-    model, device, length = accumulator.objective.model, accumulator.mesh.device, ids.shape[1]
-    # Blocks of positions have even sizes, so an odd cut lies within one.
-    cuts = sorted({min(length * quarter // 4 | 1, length - 1) for quarter in (1, 2, 3)} - {0})
-    if not cuts:
+    if ids.shape[1] < 2:
         return
+    moved = _reach_of_later_tokens(accumulator, logits_of, ids)
+    if (
+        next(accumulator.objective.model.parameters()).dtype == torch.bfloat16
+        and 0 < moved < ROUNDING_IN_BF16
+    ):
 
-    def logits_before(places: list[int], ids: Tensor) -> tuple[Tensor, int]:
-        noise.seed(device, "causality")
-        with accumulator.each_pass(), accumulator.buffers.rewound():
-            logits = logits_of(ids.to(device))
-        return logits[:, [place - 1 for place in places]].float(), logits.shape[-1]
+        def logits_in_fp32(ids: Tensor) -> Tensor:
+            with _InFp32():
+                return logits_of(ids)
 
-    accumulator.buffers.begin()
-    with _without_batch_statistics(model):
-        before, vocab_size = logits_before(cuts, ids)
-        changed = [torch.cat([ids[:, :cut], (ids[:, cut:] + 1) % vocab_size], 1) for cut in cuts]
-        after = torch.cat([logits_before([cut], each)[0] for cut, each in zip(cuts, changed, strict=True)], 1)
-    # A model may mask logits with -inf. The median, since rounding can flip a router's choice for a lone token.
-    before, after = (each.nan_to_num(0, 0, 0) for each in (before, after))
-    moved = float(((after - before).norm(dim=-1) / before.norm(dim=-1)).nanmedian())
-    rounding = ROUNDING[next(model.parameters()).dtype]
-    if any(accumulator.mesh.world.gather_json(moved > rounding)):
+        moved = _reach_of_later_tokens(accumulator, logits_in_fp32, ids)
+    if moved > ROUNDING_IN_FP32:
         raise UsageError(
             f"the model is not causal: when later tokens change, earlier logits move by {moved:.2g} of their size. "
             "It would learn to read the future, and its loss would be false. Give its attention a causal mask, "
             "and pad its convolutions on the left"
         )
+
+
+@torch.no_grad()
+def _reach_of_later_tokens(
+    accumulator: Accumulator, logits_of: Callable[[Tensor], Tensor], ids: Tensor
+) -> float:
+    """Collective: change all tokens from some place on, and measure how far the logits just before it move."""
+    device, length = accumulator.mesh.device, ids.shape[1]
+    # Blocks of positions have even sizes, so an odd cut lies within one.
+    cuts = sorted({min(length * quarter // 4 | 1, length - 1) for quarter in (1, 2, 3)})
+
+    def logits_before(places: list[int], ids: Tensor) -> Tensor:
+        noise.seed(device, "causality")
+        with accumulator.each_pass(), accumulator.buffers.rewound():
+            logits = logits_of(ids.to(device))[:, [place - 1 for place in places]]
+        return logits.float().nan_to_num(0, 0, 0)  # a model may mask some with -inf
+
+    accumulator.buffers.begin()
+    with _without_batch_statistics(accumulator.objective.model):
+        before = logits_before(cuts, ids)  # [rows, cuts, vocab]
+        others = (ids + 1) % before.shape[-1]
+        after = [logits_before([cut], torch.cat([ids[:, :cut], others[:, cut:]], 1)) for cut in cuts]
+    moved = (torch.cat(after, 1) - before).norm(dim=-1) / before.norm(dim=-1)
+    # The median, since rounding can flip a router's choice for a lone token.
+    return max(accumulator.mesh.world.gather_json(float(moved.nan_to_num(0).median())))
+
+
+class _InFp32(TorchFunctionMode):
+    """Widens each bf16 argument of each operation, to tell a small leak from bf16's rounding."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(
+            Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, (args, kwargs)
+        )
+        return func(*args, **kwargs or {})
 
 
 @contextlib.contextmanager
@@ -147,7 +179,7 @@ def can_fork(device: torch.device) -> bool:
 def in_a_fork(work: Callable[[], T], seconds: float) -> T | None:
     """Return `work()`, as JSON, from a copy of this process, so that the user sees nothing that it does to memory.
 
-    The result is None if the work fails or outlasts `seconds`. The step itself will then show the error.
+    The result is None if the work fails or outlasts `seconds`.
     """
     reader, writer = os.pipe()
     with warnings.catch_warnings():

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -33,9 +33,10 @@ class Form:
     dtype: torch.dtype = torch.float32
     shard_bytes: float = 5e9
     adapter: bool = False
+    trained_only: bool = False  # whether tensors that only --model could make may be left out
 
 
-def export(saved: SavedModel, folder: Path, form: Form, warn: Callable[[str], None]) -> tuple[str, str]:
+def export(saved: SavedModel, folder: Path, form: Form) -> tuple[str, str]:
     """Into a new or empty folder. Returns what it holds, in words, and the hash of the weights as written."""
     if form.adapter and not saved.spec.lora:
         raise UsageError(
@@ -57,8 +58,8 @@ def export(saved: SavedModel, folder: Path, form: Form, warn: Callable[[str], No
         raise UsageError(f"cannot make the folder {folder}: {error.strerror}; name another") from error
     try:
         if base and exports_base:
-            export(base, folder / EXPORTED_BASE, replace(form, adapter=False), warn)
-        sha256 = _write_tensors(saved, folder, form, warn)
+            export(base, folder / EXPORTED_BASE, replace(form, adapter=False))
+        sha256 = _write_tensors(saved, folder, form)
         # The config comes last: without it, no tool takes a half-written folder for a model.
         for name in sorted(texts, key=lambda name: name in (CONFIG, ADAPTER_CONFIG)):
             (folder / name).parent.mkdir(exist_ok=True)
@@ -66,7 +67,10 @@ def export(saved: SavedModel, folder: Path, form: Form, warn: Callable[[str], No
                 draft.write_bytes(texts[name])
     except BaseException as error:
         for path in [folder] if new else list(folder.iterdir()):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
         if isinstance(error, OSError):
             raise RunError(
                 f"could not write {folder}: {error}. Check that it is writable and has space"
@@ -117,11 +121,21 @@ def _texts(saved: SavedModel, form: Form) -> Files:
     return hf_files.updated(texts, CONFIG, changes)
 
 
-def _write_tensors(saved: SavedModel, folder: Path, form: Form, warn: Callable[[str], None]) -> str:
+def _beside_weights(saved: SavedModel, form: Form) -> dict[str, Tensor | str]:
+    others = {name: other for name, other in saved.spec.beside_weights().items() if name not in saved.shapes}
+    missing = [name for name, other in others.items() if other is None]
+    if missing and not form.trained_only:
+        raise UsageError(
+            f"the run does not store {len(missing)} buffers or frozen parameters, such as {missing[0]}, since the "
+            f"module makes them itself. Add --model {saved.config.name} to write them too, or --trained-only"
+        )
+    return {name: other for name, other in others.items() if other is not None}
+
+
+def _write_tensors(saved: SavedModel, folder: Path, form: Form) -> str:
     """One tensor at a time. The hash covers the trained ones, each once."""
     digest = hashlib.sha256()
-    others = {} if form.adapter else saved.spec.beside_weights(warn)
-    others = {name: other for name, other in others.items() if name not in saved.shapes}
+    others = {} if form.adapter else _beside_weights(saved, form)
     shapes = saved.shapes | {
         name: saved.shapes[other] if isinstance(other, str) else tuple(other.shape)
         for name, other in others.items()

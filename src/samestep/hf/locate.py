@@ -31,15 +31,26 @@ def find_model(
     code: str | None = None,
     base: str | None = None,
     kind: str | None = None,
+    allow_changed: bool = True,
 ) -> SavedModel:
-    """`code` is the user's --model, `base` where an adapter's frozen weights are now, and `kind` their --kind."""
+    """`code` is the user's --model, `base` where an adapter's frozen weights are now, and `kind` their --kind.
+
+    Code that is not what the model was trained with gets a warning, or without `allow_changed` is refused.
+    """
     saved = _open(source, warn, kind, base)
-    saved.spec = saved.spec.with_code(code, warn)
+    saved.spec = saved.spec.with_code(code, warn if allow_changed else _refuse_change)
     if saved.spec.lora:
         saved.base = saved.base or find_base(saved.spec, saved.path, [base] if base else [], code, "--base")
     elif base:
         raise UsageError(f"{source} was not trained with --lora, so it needs no --base; leave it out")
     return saved
+
+
+def _refuse_change(change: str) -> None:
+    raise UsageError(
+        f"{change}, so the results would be another model's. "
+        "Restore it, or add --allow-changed-model (in Python, allow_changed_model=True)"
+    )
 
 
 def find_base(

@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from samestep.errors import UsageError
 from samestep.files import cache_folder
-from samestep.models import foreign, spill, user_code
+from samestep.mesh.hardware import one_thread
+from samestep.models import constants, foreign, spill, user_code
 from samestep.models.spec import FirstWeights, ModelSpec, Options, Settings
 
 
@@ -26,7 +27,8 @@ class CustomConfig:
     source_sha256: str
     seed: int  # of the constructor, which makes the buffers and frozen parameters again at each load
     tied: dict[str, str] = field(default_factory=dict)  # a further name -> the one that is stored
-    constants: tuple[str, ...] = ()  # the entries of its `state_dict` that no checkpoint holds
+    constants: tuple[str, ...] = ()  # the entries of its `state_dict` that the constructor makes again
+    fingerprint: dict[str, Any] | None = None  # of the frozen weights and buffers, if it has any
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,20 @@ class CustomSpec(foreign.ForeignSpec):
         ]
         if not any(each.requires_grad for each in model.parameters()):
             raise UsageError(f"--model {code} has no parameter to train")
-        constants = (*foreign.stored_buffers(model), *frozen)
-        return cls(replace(config, tied=foreign.tied_names(model), constants=constants), code=code)
+        config = replace(
+            config, tied=foreign.tied_names(model), constants=(*foreign.stored_buffers(model), *frozen)
+        )
+        # `with_code` has compared an earlier model's fingerprint with what its constructor makes now.
+        known = earlier and earlier.config.model_args == config.model_args and earlier.config.fingerprint
+        return cls(replace(config, fingerprint=known or cls(config, code=code)._fingerprint()), code=code)
+
+    def _fingerprint(self) -> dict[str, Any] | None:
+        if not constants.constants_of(self.skeleton):
+            return None
+        with one_thread():  # ranks are forked later, and a pool of threads would not survive that
+            with spill.Spill(cache_folder()):
+                model = self._construct()
+            return constants.fingerprint(constants.constants_of(model))
 
     def flags(self) -> dict[str, Any]:
         return {"vocab_size": self.vocab_size, "seq": self.seq, "model_args": self.config.model_args}
@@ -66,14 +80,23 @@ class CustomSpec(foreign.ForeignSpec):
         return f"{' '.join([self.config.name, *self.config.model_args])}, context {self.seq}"
 
     def fingerprints(self) -> dict[str, str]:
-        return super().fingerprints() | {"source": self.config.source_sha256}
+        frozen = {"frozen_state": self.config.fingerprint["sha256"]} if self.config.fingerprint else {}
+        return super().fingerprints() | {"source": self.config.source_sha256} | frozen
 
-    def with_code(self, target: str | None, warn: Callable[[str], None]) -> ModelSpec:
+    def with_code(self, target: str | None, changed: Callable[[str], None]) -> ModelSpec:
         if not target:
             return self
-        if (sha256 := user_code.fingerprint(target)) != self.config.source_sha256:
-            warn(f"{target} is not the source that this model was trained with, or it has changed since")
-        return replace(self, config=replace(self.config, source_sha256=sha256), code=target)
+        before = self.config
+        spec = replace(self, config=replace(before, source_sha256=user_code.fingerprint(target)), code=target)
+        if spec.config.source_sha256 != before.source_sha256:
+            changed(f"{target} is not the source that this model was trained with, or it has changed since")
+            return replace(spec, config=replace(spec.config, fingerprint=None))
+        if before.fingerprint and not constants.is_same(
+            before.fingerprint, now := spec._fingerprint() or constants.fingerprint({})
+        ):
+            changed(f"{target} makes other frozen weights or buffers than this model was trained with")
+            return replace(spec, config=replace(spec.config, fingerprint=now))
+        return spec
 
     @property
     def can_build(self) -> bool:
@@ -95,6 +118,12 @@ class CustomSpec(foreign.ForeignSpec):
             raise UsageError(
                 f"--model {self.code} leaves the shape of {lazy[0]} open; give the layer its sizes"
             )
+        for name, weight in model.named_parameters():
+            if not weight.is_floating_point():
+                raise UsageError(
+                    f"--model {self.code} has the {weight.dtype} parameter {name}, but samestep's optimizers keep real "
+                    "fp32 weights. Store complex weights with torch.view_as_real, and integers in a buffer"
+                )
         return model
 
     @functools.cached_property
@@ -139,25 +168,21 @@ class CustomSpec(foreign.ForeignSpec):
                 f"--model {self.code} must return logits of shape [rows, length, vocab_size], here {wanted}, "
                 f"and it returned {got}"
             )
+        if not logits.is_floating_point():
+            raise UsageError(
+                f"--model {self.code} must return logits of a floating-point type, not {logits.dtype}"
+            )
         return logits
 
     def backward(self, loss: Tensor) -> None:
         with user_code.blamed("taking its gradient"):
             loss.backward()
 
-    def beside_weights(self, warn: Callable[[str], None]) -> Mapping[str, Tensor | str]:
+    def beside_weights(self) -> Mapping[str, Tensor | str | None]:
         """So that the module's `load_state_dict` finds every name."""
-        constants = self.config.constants
-        tied = {alias: name for alias, name in self.config.tied.items() if alias not in constants}
-        if constants and not self.code:
-            warn(
-                f"{len(constants)} buffers or frozen parameters, such as {constants[0]}, are left out, since the "
-                f"module makes them itself; add --model {self.config.name} to write them too"
-            )
-        if not constants or not self.code:
-            return tied
-        state = self._construct().state_dict()
-        return {**tied, **{name: state[name] for name in constants}}
+        names = self.config.constants
+        state = self._construct().state_dict() if names and self.code else {}
+        return self.config.tied | {name: state.get(name) for name in names}
 
 
 class _NormsFollowInput(TorchFunctionMode):

@@ -88,8 +88,10 @@ def is_transposed(module: nn.Module) -> bool:
 
 
 def linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Those with a weight of their own, into which an adapter can be merged. A parametrized one has none."""
     for name, module in model.named_modules():
-        if isinstance(module, nn.Linear | Projection) or is_transposed(module):
+        is_linear = isinstance(module, nn.Linear | Projection) or is_transposed(module)
+        if is_linear and not nn.utils.parametrize.is_parametrized(module):
             yield name, module
 
 

@@ -109,8 +109,11 @@ class ModelSpec(ABC):
         """What belongs in the recipe and is no flag."""
         return {}
 
-    def with_code(self, target: str | None, warn: Callable[[str], None]) -> "ModelSpec":
-        """A stored model, given the --model that the user has named now, if any."""
+    def with_code(self, target: str | None, changed: Callable[[str], None]) -> "ModelSpec":
+        """A stored model, given the --model that the user has named now, if any.
+
+        `changed` is told if that is not the code that the model was trained with.
+        """
         if target:
             raise UsageError(f"this model is of kind {self.kind}, which needs no --model; leave it out")
         return self
@@ -210,8 +213,11 @@ class ModelSpec(ABC):
     def flops_per_token(self) -> int | None:
         return None
 
-    def beside_weights(self, warn: Callable[[str], None]) -> Mapping[str, Tensor | str]:
-        """What an export needs beyond the stored tensors: a tensor, or the name of the stored one that it copies."""
+    def beside_weights(self) -> Mapping[str, Tensor | str | None]:
+        """What an export needs beyond the stored tensors.
+
+        Each is a tensor, the name of the stored one that it copies, or None if only --model could make it.
+        """
         return {}
 
     def causal_name(self, name: str) -> str:

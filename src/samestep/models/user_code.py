@@ -81,7 +81,9 @@ def fingerprint(target: str) -> str:
 def _imported_files(tree: ast.AST, file: Path, root: Path) -> Iterator[Path]:
     """Where under `root` the modules that `file` imports would be."""
     for node in ast.walk(tree):
-        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        for alias in node.names:
             level = getattr(node, "level", 0)
             place = file.parents[level - 1] if level else root
             for part in filter(None, f"{getattr(node, 'module', None) or ''}.{alias.name}".split(".")):

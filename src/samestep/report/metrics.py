@@ -17,6 +17,7 @@ METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
 FINGERPRINTS = (
     "source",
+    "frozen_state",
     "corpus",
     "earlier_corpus",
     "tokenizer",

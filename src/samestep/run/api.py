@@ -116,16 +116,21 @@ def _target(model: Location | Callable[..., Any]) -> str:
 
 
 def load(
-    path: Location, model: Location | Callable[..., Any] | None = None, base: Location | None = None
+    path: Location,
+    model: Location | Callable[..., Any] | None = None,
+    base: Location | None = None,
+    allow_changed_model: bool = False,
 ) -> "tuple[nn.Module, Tokenizer]":
     """Any model that `samestep sample` takes, on the CPU in fp32 and in eval mode, and its tokenizer.
 
-    An adapter comes merged. `model` and `base` are the command's --model and --base.
+    An adapter comes merged. The other arguments are the command's flags of those names.
     """
     from samestep.hf.locate import find_model, tokenizer_of
 
     code, frozen = _target(model) if model else None, os.fspath(base) if base else None
-    saved = find_model(os.fspath(path), warnings.warn, code=code, base=frozen).merged()
+    saved = find_model(
+        os.fspath(path), warnings.warn, code=code, base=frozen, allow_changed=allow_changed_model
+    ).merged()
     return saved.build(), tokenizer_of(saved)
 
 
@@ -135,6 +140,7 @@ def sample(
     *,
     model: Location | Callable[..., Any] | None = None,
     base: Location | None = None,
+    allow_changed_model: bool = False,
     chat_template: str | None = None,
     device: str = "auto",
     ops: str | None = None,
@@ -161,5 +167,7 @@ def sample(
         given = [prompts] if isinstance(prompts, str | dict) else prompts
         parsed = parse_prompts((f"prompt {number}", each) for number, each in enumerate(given, 1))
     code, frozen = _target(model) if model else None, os.fspath(base) if base else None
-    saved = find_model(os.fspath(path), warnings.warn, code=code, base=frozen)
+    saved = find_model(
+        os.fspath(path), warnings.warn, code=code, base=frozen, allow_changed=allow_changed_model
+    )
     return list(complete(TextGenerator(saved, device, ops=ops), parsed, config, chat_template, warnings.warn))

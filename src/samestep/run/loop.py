@@ -73,17 +73,10 @@ def _train(
         checkpointer.log(row)
         listener.stepped(row)
 
-        if progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
+        never_finite = step == last and progress.skipped_in_a_row and progress.first_loss is None
+        if never_finite or progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
             checkpointer.saver.finish()
-            kept = (
-                f"The checkpoint of step {checkpointer.saved_step} is intact. "
-                if checkpointer.saved_step
-                else ""
-            )
-            raise RunError(
-                f"the gradient was non-finite for {progress.skipped_in_a_row} steps in a row, up to step {step}. "
-                f"{kept}Try a lower --max-lr, a longer --warmup or --no-bf16"
-            )
+            raise _diverged(step, progress.skipped_in_a_row, checkpointer.saved_step)
         if all(ready):
             checkpointer.advance()
         due = (
@@ -132,6 +125,14 @@ def _train(
         summary |= {name: earlier[name] for name in timings if name in earlier}
     checkpointer.save_summary(summary)
     return summary | ({} if checkpointer.out == spec.out else {"moved_to": str(checkpointer.out)})
+
+
+def _diverged(step: int, skipped: int, saved_step: int) -> RunError:
+    kept = f"The checkpoint of step {saved_step} is intact. " if saved_step else ""
+    how_long = f" for {skipped} steps in a row, up to" if skipped > 1 else " at"
+    return RunError(
+        f"the gradient was non-finite{how_long} step {step}. {kept}Try a lower --max-lr, a longer --warmup or --no-bf16"
+    )
 
 
 def _validate(

@@ -88,11 +88,12 @@ class Trainer:
         """Test a user's module on the next step's rows."""
         if self.spec.model.is_users:
             accumulator, step = self.engine.accumulator, self.steps_done + 1
+            first, other = self.batches.load(step, 0), self.batches.load(step + 1, 0)
             with guards.no_collectives(self.mesh):
-                outcomes = guards.rehearse(accumulator, step, self.batches.load)
+                outcomes = guards.rehearse(accumulator, step, first, other)
             guards.require_repeatable(self.mesh, outcomes, "The module")
             logits_of = functools.partial(self.spec.model.logits, self.model)
-            guards.require_causal(accumulator, logits_of, self.batches.load(step, 0).inputs.contiguous())
+            guards.require_causal(accumulator, logits_of, first.inputs.contiguous())
 
     def step(self, votes: Sequence[float] = (), even_if_left_out: bool = False) -> StepResult:
         """Take the next step. One of --skip-steps reads and changes nothing, so it has no loss and no votes."""

@@ -58,10 +58,8 @@ class LoaderStepper(Stepper):
             **options,
         )
         self.mesh, self.steps_per_epoch = self._mesh, self._order.steps_per_epoch
-        self._bystanders = bystanders
-
-    def _find_mean(self, *_: Any) -> None:
-        """A drop-in makes the sum itself."""
+        self._rehearsals.bystanders = bystanders
+        self._rehearsals.looks_for_means = False  # a drop-in makes the sum itself
 
     def peek(self, step: int) -> Any:
         """A copy of one of the step's micro-batches, for callbacks to look at."""

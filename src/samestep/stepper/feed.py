@@ -75,10 +75,6 @@ class MicroBatches:
         step, index, indices = position
         return fetch(self.data, indices, self.collate, self.seed, "data", step, index)
 
-    def reader(self, data: Any) -> Callable[[list[int]], Any]:
-        """A function that collates any samples of `data`, outside any step."""
-        return lambda indices: fetch(data, indices, self.collate, self.seed, "rehearsal")
-
     def hash_first(self, order: Order) -> str:
         """Hash the first micro-batch: enough to notice an unseeded split, or a generator that we cannot seed."""
         first, again = (digest(_contents(self[0, 0, order.indices(0, 0)])) for _ in range(2))

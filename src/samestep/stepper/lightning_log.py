@@ -5,10 +5,13 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from torchmetrics import Metric
 
 from samestep.errors import UsageError
@@ -96,8 +99,16 @@ class StepLog:
 
     def _empty_copy(self, path: str) -> Metric:
         if path not in self._copies:
-            self._copies[path] = self.module.get_submodule(path).clone()
+            original = self.module.get_submodule(path)
+            held = tree_leaves([vars(metric) for metric in _metrics_in(original)])
+            # A tensor that is part of a graph cannot be copied.
+            detached = {id(each): each.detach() for each in held if isinstance(each, Tensor) and each.grad_fn}
+            self._copies[path] = deepcopy(original, detached)
         for metric in _metrics_in(self._copies[path]):
+            # Not by `reset` alone, which would empty the lists of a state that has been kept.
+            vars(metric).update(
+                {name: [] for name, default in metric._defaults.items() if isinstance(default, list)}
+            )
             metric.reset()
             metric.distributed_available_fn = bool  # so that it never syncs
         return self._copies[path]
@@ -107,14 +118,7 @@ class StepLog:
         """The state that one micro-batch alone gives a Metric."""
         copy = self._empty_copy(path)
         copy.update(*args, **kwargs)
-        # `reset` empties a list in place.
-        return [
-            {
-                name: [*value] if isinstance(value, list) else value
-                for name, value in metric.metric_state.items()
-            }
-            for metric in _metrics_in(copy)
-        ]
+        return [metric.metric_state for metric in _metrics_in(copy)]
 
     def _value_of(self, path: str, parts: list[State]) -> Any:
         """Join the micro-batches' states as torchmetrics joins those of ranks, and compute the Metric."""

@@ -20,12 +20,13 @@ from samestep.engine.tensors import copy_from_first, to_device
 from samestep.errors import UsageError
 from samestep.mesh.tree import split_evenly
 from samestep.objectives.function import FunctionObjective, Samples, means_of
-from samestep.stepper import checks, rehearsal
+from samestep.stepper import checks
 from samestep.stepper.checkpoints import Checkpoints
 from samestep.stepper.feed import Feed, MicroBatches, fetch, length_of
 from samestep.stepper.gradients import Gradients, trainable
 from samestep.stepper.order import LastBatch, Order
 from samestep.stepper.ranks import compare_ranks, join, require_same_call, warn, whole_number
+from samestep.stepper.rehearsal import TRIALS, Rehearsals
 from samestep.stepper.sharding import Sharding, optimizer_config
 from samestep.stepper.tensors import shapes_of, state_of
 from samestep.version import __version__
@@ -107,9 +108,6 @@ class Stepper:
         source, recipe = MicroBatches(data, collate or default_collate, seed), order.recipe
         mesh = join(checks.device_of(model), self._threads, timeout)
         self._model, self._order, self._mesh = model, order, mesh
-        self._zero, self._timeout = zero, timeout
-        # Gives the objects beside the model that a rehearsal must leave as they were.
-        self._bystanders: Callable[[], list[object]] = list
         # Not a method: a cycle would keep a dropped Stepper's buffers and its folder's lock.
         self._warn = functools.partial(warn, mesh)
 
@@ -125,8 +123,8 @@ class Stepper:
         self._sharding = Sharding(mesh, model, self._feed, config, zero, bool(bf16)) if config else None
         self._checkpoints = Checkpoints(mesh, model, self._feed, fingerprints[0], self._warn, self._sharding)
         self._gradients: Gradients | None = None
-        self._steps_done = self._steps_taken = 0  # the latter in this process
-        self._evaluated: set[Any] = set()  # the code of the functions that `evaluate` has tried
+        self._rehearsals = Rehearsals(mesh, model, self._feed, zero, timeout)
+        self._steps_done = 0
         self.grad_norm = math.nan  # of the last `step`, before clipping
         noise.seed(mesh.device, seed, "loop", 0)
 
@@ -152,10 +150,8 @@ class Stepper:
         if self._sharding:
             raise UsageError("this Stepper has an optimizer of its own, so call step(function, step, lr)")
         step, scaled = self._begin(function, step), bool(self._scaler)
-        if self._scaler:
-            self._scaler.scale(
-                torch.zeros((), device=self._mesh.device)
-            )  # starts it on ranks with no micro-batch
+        if self._scaler:  # start it, also on a rank that has no micro-batch
+            self._scaler.scale(torch.zeros((), device=self._mesh.device))
         # Parameters may have been frozen, thawed or resized since the last step.
         facts = {name: f"trained as {p.dtype}{list(p.shape)}" for name, p in trainable(self._model).items()}
         with self._call("backward", {"step": step, **facts}):
@@ -193,7 +189,7 @@ class Stepper:
         return step
 
     def _end(self, function: Any, step: int, loss: float, metrics: dict[str, float], skipped: bool) -> Any:
-        self._steps_done, self._steps_taken = step + 1, self._steps_taken + 1
+        self._steps_done = step + 1
         # Each rank's generators stand where its own last micro-batch left them.
         noise.seed(self._mesh.device, self._feed.source.seed, "loop", step + 1)
         if skipped:
@@ -221,19 +217,13 @@ class Stepper:
             noise.seed(mesh.device, source.seed, "evaluation noise", index)
             return objective.evaluate(to_device(Samples(batch, len(indices(index))), mesh.device))
 
-        @torch.no_grad()
-        def find_mean() -> str | None:
-            tried = [indices(trial % passes) for trial in range(rehearsal.TRIALS)]
-            return rehearsal.find_mean(objective, source.reader(data), tried, mesh.device, each_pass)
-
         with (
             self._call("evaluate", {"len(data)": len(data)}),
             guards.no_collectives(mesh),
             noise.undisturbed(mesh.device),
         ):
-            if (code := getattr(function, "__code__", type(function))) not in self._evaluated:
-                rehearsal.refuse_mean(mesh.world.gather_json(self._unseen(find_mean))[0])
-                self._evaluated.add(code)
+            tried = [indices(trial % passes) for trial in range(TRIALS)]
+            self._rehearsals.before_evaluation(objective, data, tried, each_pass)
             totals = evaluate(mesh, self._model, passes, compute, each_pass)
         if not totals["targets"]:
             raise UsageError(
@@ -278,48 +268,15 @@ class Stepper:
         half.objective.function = function
         try:
             with guards.no_collectives(self._mesh):
-                if guards.is_due(self._steps_taken):
-                    self._judge(self._unseen(lambda: self._rehearse(half, step)) or rehearsal.Findings())
+                if self._rehearsals.before_step(half.accumulator, half.objective, step) and not self._scaler:
+                    raise UsageError(NO_SCALER if self._sharding else UNNAMED_SCALER)
                 yield
         finally:
             half.objective.function = None  # it may refer to the Stepper, and a cycle would keep that alive
 
-    def _unseen(self, work: Callable[[], Any]) -> Any:
-        """Run a rehearsal so that the function's side effects show as little as can be. It may return None."""
-        if (
-            guards.can_fork(self._mesh.device) and self._zero < 3
-        ):  # ZeRO-3 gathers weights from the other ranks
-            return guards.in_a_fork(work, self._timeout / 2)
-        with rehearsal.attributes_restored([*self._model.modules(), *self._bystanders()]):
-            return work()
-
-    def _rehearse(self, half: Gradients | Sharding, step: int) -> rehearsal.Findings:
-        with rehearsal.scalers_used() as scalers:
-            outcomes = guards.rehearse(half.accumulator, step, self._feed.load_directly)
-        return rehearsal.Findings(outcomes, self._find_mean(half, step), bool(scalers))
-
-    def _find_mean(self, half: Gradients | Sharding, step: int) -> str | None:
-        if self._steps_taken or isinstance(half.objective.function, Objective):
-            return None
-        source, tried = (
-            self._feed.source,
-            [self._order.indices(step + each, 0) for each in range(rehearsal.TRIALS)],
-        )
-        return rehearsal.find_mean(
-            half.objective, source.reader(source.data), tried, self._mesh.device, half.accumulator.each_pass
-        )
-
-    def _judge(self, findings: rehearsal.Findings) -> None:
-        """Collective: refuse what a rehearsal has found."""
-        outcomes, mean, scaled = findings
-        guards.require_repeatable(self._mesh, outcomes, "The function or the model")
-        mean, scaled = self._mesh.world.gather_json((mean, scaled))[0]
-        rehearsal.refuse_mean(mean)
-        if scaled and not self._scaler:
-            raise UsageError(NO_SCALER if self._sharding else UNNAMED_SCALER)
-
     @contextlib.contextmanager
     def _call(self, method: str, facts: dict[str, Any]) -> Iterator[None]:
+        """Around each public method: pin the threads, and check that all ranks are in it with the same `facts`."""
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
         sharding = self._sharding.in_use() if self._sharding else contextlib.nullcontext()

@@ -1,6 +1,7 @@
 """The ranks' side of an audit: replaying stretches of a run, and comparing each step with its record."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -166,20 +167,23 @@ class Auditor:
         step = self.trainer.steps_done
         # The rows that a branch took over from its parent may be of other validation data.
         if record.get("val_loss") is not None and step > self.config.record.branched_at:
-            found = (self._validation(step, batches) for batches in self.claims.eval_batches)
-            usual = self._validation(step, self.claims.eval_batches[0])
+            found = (each for batches in self.claims.eval_batches for each in self._validation(step, batches))
+            usual = self._validation(step, self.claims.eval_batches[0])[0]
             figures = next((each for each in found if each["val_loss"] == record["val_loss"]), usual)
             replayed = replayed | {name: value for name, value in figures.items() if name in record}
         for name, value in replayed.items():
             if record.get(name) != value:
                 raise Difference(step, f"{where} has {name} {record.get(name)!r}, and the replay {value!r}")
 
-    def _evaluate(self, step: int, batches: int) -> dict[str, Any]:
-        """Under the names that the log and the summary give them. `step` is only the cache's key."""
+    def _evaluate(self, step: int, batches: int) -> list[dict[str, Any]]:
+        """The figures that an honest log or summary may have, under their names there. `step` is the cache's key."""
         mean, by_source = self.trainer.evaluate(batches)
-        return {"val_loss": mean, "val_losses": by_source} | {
-            f"val_loss/{k}": v for k, v in by_source.items()
-        }
+        figures = {"val_losses": by_source} | {f"val_loss/{name}": loss for name, loss in by_source.items()}
+        means = [mean]
+        if by_source:  # release 30bf384 weighted the sources by their rows, and not by their targets
+            rows = {source.name: len(source) for source in self.trainer.validation}
+            means.append(math.fsum(by_source[name] * (rows[name] / sum(rows.values())) for name in rows))
+        return [figures | {"val_loss": each} for each in means]
 
     def _compare_state(self, manifest: Manifest) -> None:
         trainer, engine = self.trainer, self.trainer.engine

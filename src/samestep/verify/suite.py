@@ -162,7 +162,7 @@ class Suite:
         alone = layout == BASELINE
         rows = [
             Row(
-                layout.flags + ", again" * alone,
+                f"{layout.flags}, again" if alone else layout.flags,
                 "repeat" if alone else "layout",
                 *losses(trial.loss),
                 trial.weights_sha256,
