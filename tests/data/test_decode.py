@@ -26,10 +26,9 @@ LEGACY = {
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
 @pytest.mark.parametrize("encoding", UNICODE)
-def test_unicode_forms_and_line_ends(encoding, mark, line_end, text_of, small_blocks):
-    path = write("a.txt", (mark + TEXT.replace("\n", line_end)).encode(encoding))
+def test_unicode_forms_and_line_ends(encoding, line_end, text_of, small_blocks):
+    path = write("a.txt", ("\ufeff" + TEXT.replace("\n", line_end)).encode(encoding))
     assert text_of(path) == read_text(path) == TEXT
 
 
@@ -62,7 +61,7 @@ def test_an_old_encoding_must_be_named(encoding, text_of):
     path = write("old.txt", text.encode(encoding))
     with pytest.raises(UsageError, match=r"old\.txt is not valid UTF-8 at b'Title.*--encoding"):
         text_of(path)
-    assert text_of(path, encoding=encoding) == read_text(path, encoding) == text.replace("\r", "")
+    assert text_of(path, encoding=encoding) == text.replace("\r", "")
 
 
 def test_bad_bytes_are_never_skipped(text_of):
@@ -71,13 +70,15 @@ def test_bad_bytes_are_never_skipped(text_of):
             text_of(write("a.txt", damaged))
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
-def test_an_encoding_for_one_file_does_not_garble_the_others(encoding, text_of, remarks):
-    write("mixed/a.txt", LEGACY["cp1252"].encode(encoding))
-    write("mixed/b.txt", TEXT)
-    write("mixed/c.txt", TEXT.encode("utf-16"))
-    assert text_of("mixed", encoding=encoding) == LEGACY["cp1252"] + TEXT + TEXT
-    assert any("b.txt" in remark and encoding in remark for remark in remarks)
+@pytest.mark.parametrize("encoding", UNICODE[1:])
+def test_wide_text_with_no_mark_is_refused_until_its_encoding_is_named(encoding, text_of):
+    write("mixed/a.txt", TEXT.encode(encoding))
+    write("mixed/b.txt", "\ufeff" + TEXT)  # a mark wins over --encoding
+    with pytest.raises(UsageError, match=r"a\.txt is not .*--encoding"):
+        text_of("mixed")
+    with pytest.raises(UsageError, match=f"{encoding[:6]}-le or {encoding[:6]}-be"):
+        text_of("mixed", encoding=encoding[:6])
+    assert text_of("mixed", encoding=encoding) == TEXT + TEXT
 
 
 @pytest.mark.parametrize("encoding", ["utf-9", "base64", "rot13", ""])

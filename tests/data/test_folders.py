@@ -177,15 +177,6 @@ def test_named_splits(names, corpus_of, tokenizer, remarks):
     assert ids(other.validation) == held_out
 
 
-def test_the_first_reading_is_kept(text_of, corpus_of, tokenizer):
-    files = {"README.md": CARD, "a.csv": "a,b\n", "b.json": lines(field="body"), "c.txt": POINTER}
-    folder(files | {"d.jsonl.zst": zstd(lines()), "test.txt": "1", "train.txt": "2"})
-    assert text_of("t", reading=1) == "".join(files.values()) + "12"
-    ended, path = [note + EOS for note in NOTES], write("a.jsonl", lines([note + EOS for note in NOTES]))
-    corpus_of(path, given=tokenizer)  # whose cache entry must not be taken
-    assert corpus_of(path, given=tokenizer, reading=1).tokens.tolist() == joined(tokenizer, ended)
-
-
 def test_a_file_for_val_is_not_trained_on(corpus_of):
     corpus = corpus_of(folder({"a.txt": "aa", "b.txt": "é"}), val=("t/b.txt",), tokenizer="char")
     assert (ids(corpus.training), ids(corpus.validation)) == ([[0, 0]], [[1]])
@@ -250,4 +241,3 @@ def test_tokens_named_beside_a_tokenizer_get_the_ids_of_transformers(form):
     ours, theirs, text = load("t"), AutoTokenizer.from_pretrained("t"), "<note>The café </note>"
     assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)
     assert ours.vocab_size == len(theirs) == size + 2
-    assert load("t", added_tokens=False).vocab_size == size

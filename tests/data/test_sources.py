@@ -42,7 +42,7 @@ def test_what_is_not_text_is_named_and_left_out(text_of, remarks):
     left_out = {
         "photo.jpg": b"\xff\xd8\xff\xe0" + NOISE,
         "paper.pdf": b"%PDF-1.7\n" + b"plain enough " * 100,
-        "noise.txt": NOISE,
+        "noise.dat": NOISE,
         "zeros": bytes(100),
         "ids.npy": np.arange(500, dtype="<u2").tobytes(),
         "weights.bin": NOISE,
@@ -75,7 +75,7 @@ def test_runs_and_the_cache_may_lie_inside_the_corpus(corpus, corpus_of, monkeyp
         ("", "does not exist"),
         ("*.rst", "no file matches"),
         ("folder", "no text files in folder"),
-        ("noise.txt", "only binary files: noise.txt"),
+        ("noise.txt", "noise.txt is not text in UTF-8"),
         ("empty.txt", "empty: no tokens in empty.txt"),
         ("mark.txt", "empty"),
         ("blank.jsonl", "empty"),

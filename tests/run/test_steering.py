@@ -79,18 +79,6 @@ def test_a_report_in_the_corpus_folder_does_not_join_the_corpus(corpus, tmp_path
     assert sha(train(run.folder, "--resume --ranks 1")) == sha(straight)
 
 
-def test_a_run_stored_without_a_reading_keeps_the_first(corpus, tmp_path):
-    (texts := tmp_path / "texts").mkdir()
-    for name in ("train.txt", "test.txt"):
-        shutil.copy(corpus, texts / name)
-    straight = train(tmp_path / "straight", texts, TINY, "--ranks 1 --reading 1")
-    run = train(tmp_path / "run", texts, TINY, "--ranks 1 --reading 1 --stop-after 2")
-    config = run.folder / "config.toml"
-    config.write_text(config.read_text().replace("reading = 1\n", ""))
-    assert sha(train(tmp_path / "replay", "--config", config)) == sha(straight)
-    assert sha(train(run.folder, "--resume --ranks 1")) == sha(straight)
-
-
 def test_a_mixture_with_skipped_steps_has_one_hash(corpus, digits, tmp_path):
     flags = corpus, digits, TINY, "--weights 3 1 --skip-steps 2 5 --dropout 0.1 --keep-every 5"
     run = train(tmp_path / "one", *flags, "--ranks 1")

@@ -33,11 +33,7 @@ def _bytes(number: float) -> str:
 
 def _show_data(spec: RunSpec) -> None:
     steps, (*_, phase) = spec.config.step.steps, spec.data.phases
-    _line(
-        "data",
-        f"{len(spec.corpus.tokens):,} tokens; vocabulary {spec.model.vocab_size:,}"
-        + "; by --reading 1" * (spec.config.data.reading == 1),
-    )
+    _line("data", f"{len(spec.corpus.tokens):,} tokens; vocabulary {spec.model.vocab_size:,}")
     for source, weight, epochs in zip(
         phase.sources, phase.weights, spec.dataset().epochs(steps), strict=True
     ):

@@ -69,10 +69,11 @@ def read_config(path: Path) -> Settings:
         raise NewerFormat(
             f"{path} has format {found!r}, and this samestep reads up to {FORMAT}; upgrade samestep"
         )
+    if written_by_a_run and isinstance(document.get("data"), dict):
+        document["data"].pop("reading", None)
     record = _record(document.pop("record", {}), path)
     settings = _settings(document, path)
     if written_by_a_run and {"micro_batch", "vocab_size", "val_tokens"} <= settings.keys():
-        settings.setdefault("reading", 1)
         if found == 1 and "init" in settings:  # --init of an adapter merged it then
             settings.setdefault("lora", 0)
         for section in OWN_SECTIONS.keys() & document.keys():

@@ -17,7 +17,7 @@ class DataConfig:
     tokenizer: str = "byte"
     """byte, char, bpe:N (trained on the corpus), a tokenizer.json, or a Hugging Face name."""
     encoding: str | None = None
-    """The text files' encoding. Default: UTF-8, or what a byte-order mark says."""
+    """The encoding of text files that have no byte-order mark. Default: UTF-8."""
     text_field: str = "text"
     """The field or column that holds a record's text. '' reads JSON and CSV files as plain text."""
     chat: bool | None = None
@@ -34,8 +34,6 @@ class DataConfig:
     """Mix the corpus arguments in these proportions, one number for each."""
     token_bytes: Literal[2, 4] | None = None
     """The width of an id in .bin files with no header. Default: from their first ids."""
-    reading: Literal[1, 2] = 2
-    """The version of the rules that say which files are read, and how. 1 knows no splits, tables or Arrow."""
 
     def __post_init__(self) -> None:
         require(self, ("val_tokens",), lambda value: value >= 0, "at least 0")

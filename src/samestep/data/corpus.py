@@ -166,11 +166,11 @@ def tokenizer_for(
     """Load it, or make bpe:N or char. Those have cache entries of their own, so they are made once."""
     ready = [source.path for source in (*text.sources, *held_out) if source.kind == "tokens"]
     table = ready[0].with_name("meta.pkl") if ready else None
-    if table and table.is_file() and config.tokenizer in ("char", "byte" if config.reading > 1 else "char"):
+    if table and table.is_file() and config.tokenizer in ("char", "byte"):
         notify(f"the vocabulary is that of {table}")
         return CharTokenizer(token_files.read_alphabet(table))
     if config.tokenizer != "char" and bpe_size is None:
-        return load(config.tokenizer, added_tokens=config.reading > 1)
+        return load(config.tokenizer)
     if ready:
         raise UsageError(
             f"{ready[0]} holds ids, not text to make a tokenizer from. Give the --tokenizer that "

@@ -95,13 +95,10 @@ def read_head(path: Path) -> bytes:
         return file.read(HEAD_BYTES)
 
 
-def packing(path: Path) -> str | None:
-    """How a file is compressed: "zstandard", "other", or None."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
+def is_compressed(path: Path) -> bool:
+    with path.open("rb") as file:
         start = file.read(10)
-        if any(re.match(magic, start) for magic in _UNPACKERS):
-            return "zstandard" if re.match(_ZSTANDARD, start) else "other"
-    return None
+    return any(re.match(magic, start) for magic in _UNPACKERS)
 
 
 def refuse_lfs_pointer(path: Path, head: bytes) -> None:
@@ -134,7 +131,18 @@ def unify_line_ends(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
-def codec_name(encoding: str) -> str:
+def encoding_of(head: bytes, asked: str | None = None) -> str:
+    """Name the encoding of a file that starts so: that of its byte-order mark, else `asked`, else UTF-8."""
+    name = "utf-8" if asked is None else _codec_name(asked)
+    for marked in ("utf-8", *_WIDE):
+        if head.startswith("\ufeff".encode(marked)):
+            return marked
+    if head and name in ("utf-16", "utf-32"):
+        raise UsageError(f"for a file with no byte-order mark, --encoding must be {name}-le or {name}-be.")
+    return name
+
+
+def _codec_name(encoding: str) -> str:
     """Python's one name for an encoding that has many."""
     try:
         "a".encode(encoding)  # unlike a look-up, this refuses codecs that are not for text
@@ -143,44 +151,8 @@ def codec_name(encoding: str) -> str:
     return codecs.lookup(encoding).name.removesuffix("-sig")
 
 
-# Stored runs resume only while their files give the same ids, so the rules below must not change.
-
-
-def encoding_of(head: bytes, asked: str | None = None) -> str:
-    """A byte-order mark decides, or bytes that are plainly UTF-16 or UTF-32; then `asked`; else UTF-8."""
-    for name in ("utf-8", *_WIDE):
-        if head.startswith("\ufeff".encode(name)):
-            return name
-    # Almost any bytes decode as UTF-16, and a stray NUL is not its one in every two bytes.
-    rest = head.replace(b"\x00", b"")
-    narrow = (b" " in rest or b"\n" in rest) and 4 * len(rest) > 3 * len(head) and _ascii_count(rest, "utf-8")
-    if b"\x00" in head and not narrow and asked not in _WIDE:
-        # Read in the wrong order or width, a space or a line end turns into another character.
-        *_, (second, _), (most, best) = sorted((_ascii_count(head, name), name) for name in _WIDE)
-        if most > 2 * second:
-            return best
-    if asked and asked.startswith(("utf-16", "utf-32")):
-        return "utf-8" if narrow else asked if asked in _WIDE else f"{asked}-le"
-    return asked or "utf-8"
-
-
-def _ascii_count(head: bytes, encoding: str) -> int:
-    try:
-        text = codecs.getincrementaldecoder(encoding)().decode(head)
-    except UnicodeError:
-        return 0
-    return 0 if _CONTROL.search(text) else len(text.encode("ascii", "ignore"))
-
-
 def is_binary(head: bytes, encoding: str) -> bool:
     text = codecs.getincrementaldecoder(encoding)("replace").decode(head)
     # Random bytes are a tenth control characters. Scraped text has a stray one now and then.
     noisy = len(_CONTROL.findall(text)) > max(1, len(text) // 50)
     return head.startswith(_BINARY_STARTS) or noisy or ("\x00" in text and "\ufffd" in text)
-
-
-def is_utf8_beyond_ascii(path: Path) -> bool:
-    """Whether the whole file is UTF-8 and not just ASCII, which older encodings hardly ever are."""
-    with contextlib.suppress(UsageError), open_text(path, "utf-8") as file:
-        return False in {block.isascii() for block in iter(lambda: file.read(BLOCK), "")}
-    return False

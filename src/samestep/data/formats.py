@@ -48,28 +48,28 @@ def is_report(head: bytes) -> bool:
 
 def classify(path: Path, head: bytes, config: DataConfig, named: bool, only_bin: bool) -> Source | None:
     """What a file holds, or None for a binary one. `named` is whether an argument names it outright."""
-    suffix, field, current = folders.suffix(path), config.text_field, config.reading > 1
+    suffix, field = folders.suffix(path), config.text_field
     if suffix == ".parquet" or head.startswith(b"PAR1\x15"):
         return Source(path, "parquet", field=field)
-    if suffix in (".arrow", ".feather") and current:
+    if suffix in (".arrow", ".feather"):
         return Source(path, "arrow", field=field)
     if suffix == ".bin":
         # Among other files a .bin could be anything; a zip is a PyTorch checkpoint.
         meant = only_bin or path.name in ("train.bin", "val.bin") or token_files.has_header(head)
         return Source(path, "tokens") if meant and not head.startswith(b"PK\x03\x04") else None
-    encoding = decode.encoding_of(
-        head, None if config.encoding is None else decode.codec_name(config.encoding)
-    )
-    # One old file among UTF-8 ones needs --encoding, and that must not garble the others.
-    if not encoding.startswith("utf-") and decode.is_utf8_beyond_ascii(path):
-        encoding = "utf-8"
+    encoding = decode.encoding_of(head, config.encoding)
     if decode.is_binary(head, encoding):
+        if suffix in (".txt", ".md", *folders.RECORD_SUFFIXES):
+            raise UsageError(
+                f"{path} is not text in {encoding.upper()}. Save it as UTF-8, or give its --encoding, "
+                "such as utf-16-le; if it is not text at all, move it out of the corpus."
+            )
         return None
     text = Source(path, "text", encoding)
-    if suffix not in folders.RECORD_SUFFIXES or (current and not field):
+    if suffix not in folders.RECORD_SUFFIXES or not field:
         return text
     if suffix not in (".jsonl", ".ndjson", ".json"):
-        return Source(path, "table", encoding, field) if current else text
+        return Source(path, "table", encoding, field)
 
     start = head.decode(encoding, "replace").lstrip("\ufeff \t\r\n")
     # A list, or a record that goes on past its first line, must be parsed whole.
@@ -79,7 +79,7 @@ def classify(path: Path, head: bytes, config: DataConfig, named: bool, only_bin:
     source = Source(path, "json" if re.match(whole, start) else "json lines", encoding, field)
     if suffix != ".json" or named or f'"{field.split(".")[-1]}"' in start:
         return source
-    return source if current and _holds_records(source) else text  # a package.json holds none
+    return source if _holds_records(source) else text  # a package.json holds none
 
 
 def _holds_records(source: Source) -> bool:

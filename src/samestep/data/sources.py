@@ -48,10 +48,11 @@ def select(config: DataConfig, notify: Callable[[str], None], measuring: bool = 
         if not sources and (binary := chooser.left_out.get(BINARY)):
             raise UsageError(
                 f"{name} has only binary files: {listing(binary)}. Give plain text, JSON Lines, CSV, Parquet, "
-                "Arrow or .bin token files; unpack archives and convert PDF, Word or Excel files first."
+                "Arrow or .bin token files; unpack archives and convert PDF, Word or Excel files first. "
+                "UTF-16 with no byte-order mark needs its --encoding."
             )
         if not sources:
-            but = f" but those left out, as {' or '.join(chooser.left_out)}" * bool(chooser.left_out)
+            but = f" but those left out, as {' or '.join(chooser.left_out)}" if chooser.left_out else ""
             raise UsageError(f"there are no text files in {name}{but}. Give a file of text.")
     named = {folders.split_named(os.path.basename(name)): name for name in config.corpus}
     if "train" in named and (other := named.get("test") or named.get("validation")) and not measuring:
@@ -63,7 +64,7 @@ def select(config: DataConfig, notify: Callable[[str], None], measuring: bool = 
 
 class _Chooser:
     def __init__(self, config: DataConfig, notify: Callable[[str], None]) -> None:
-        self.config, self.notify, self.current = config, notify, config.reading > 1
+        self.config, self.notify = config, notify
         self.left_out: dict[str, list[Path]] = defaultdict(list)
         self.taken: dict[str, str] = {}  # real paths, each with why it is not read again
 
@@ -79,8 +80,6 @@ class _Chooser:
             if hub.is_dataset(argument)
             else folders.expand(argument, self.leave_out)
         )
-        if not self.current:
-            return self._sources(paths), []
         paths = self._without(paths, folders.is_metadata, "a description of the data")
         paths = self._without(paths, lambda path: _is_in_model(path, argument), "part of a model")
         if not (splits := folders.splits(paths, argument)):
@@ -121,36 +120,23 @@ class _Chooser:
         return source is not None and source.kind == "text" and not is_report(head)
 
     def _sources(self, paths: list[Path], named: bool = False) -> list[Source]:
-        sources, overruled = [], []
         if not named:
-            paths = self._without(paths, _is_tokenizer, "a tokenizer") if self.current else paths
-        only_bin = all(folders.suffix(path) == ".bin" for path in paths)
+            paths = self._without(paths, _is_tokenizer, "a tokenizer")
+        sources, only_bin = [], all(folders.suffix(path) == ".bin" for path in paths)
         for path in paths:
             if (real := os.path.realpath(path)) in self.taken:
                 self.leave_out(path, self.taken[real])
                 continue
             self.taken[real] = "given more than once and read already"
-            if not self.current and decode.packing(path) == "zstandard":
-                self.leave_out(path, BINARY)
-                continue
             head = decode.read_head(path)
-            if self.current:
-                decode.refuse_lfs_pointer(path, head)
-            if not named and self.current and is_report(head):
+            decode.refuse_lfs_pointer(path, head)
+            if not named and is_report(head):
                 self.leave_out(path, "a report")
-            elif not named and not self.current and _is_tokenizer(path):
-                self.leave_out(path, "a tokenizer")
             elif (source := classify(path, head, self.config, named, only_bin)) is None:
                 self.leave_out(path, BINARY)
             else:
                 sources.append(source)
-        if self.config.encoding is not None:
-            asked = decode.codec_name(self.config.encoding)
-            texts = (source for source in sources if source.kind not in ("parquet", "arrow", "tokens"))
-            overruled = [source.path for source in texts if not source.encoding.startswith(asked)]
-        if overruled:
-            self.notify(f"read as the Unicode they are, not as {asked}: {listing(overruled)}")
-        return self._settle_lone_objects(sources) if self.current and self.config.text_field else sources
+        return self._settle_lone_objects(sources) if self.config.text_field else sources
 
     def _settle_lone_objects(self, sources: list[Source]) -> list[Source]:
         """A .json without the text field is code among text, metadata among records, and else a record."""

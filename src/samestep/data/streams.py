@@ -21,6 +21,7 @@ from samestep.files import sha256_of
 Notify = Callable[[str], None]
 
 BUILT_IN = "the built-in text"
+JOINING = 2  # the version of the rules that join documents, in the keys of the cache
 _WORTH_A_REMARK_BYTES = 10_000_000
 
 
@@ -94,12 +95,10 @@ def open_stream(
             )
             found = [(shard, [str(source.path)], [0]) for shard, source in zip(shards, group, strict=True)]
         else:
-            found = [
-                _tokenized(Text(group) if len(groups) > 1 else text, tokenizer, config.reading, start, notify)
-            ]
+            found = [_tokenized(Text(group) if len(groups) > 1 else text, tokenizer, start, notify)]
         for place, (ids, names, offsets) in enumerate(each for each in found if len(each[0])):
             if place == 0 and parts and eos is not None:
-                own = config.reading > 1 and eos in (*parts[-1][-1:], *ids[:1])
+                own = eos in (*parts[-1][-1:], *ids[:1])
                 parts.append(np.array([] if own else [eos], dtype))
                 count += len(parts[-1])
             parts.append(ids)
@@ -128,20 +127,20 @@ def _sha256(parts: list[Ids], dtype: np.dtype, vocab_size: int) -> str:
 
 
 def _tokenized(
-    text: Text, tokenizer: Tokenizer, reading: int, start: Sequence[int], notify: Notify
+    text: Text, tokenizer: Tokenizer, start: Sequence[int], notify: Notify
 ) -> tuple[IdFile, list[str], list[int]]:
     """The text's cache entry, and the names and starts of its files."""
-    # One plain file gives the same ids under every reading, so its entry is shared.
-    versioned = reading > 1 and [source.kind for source in text.sources] not in ([], ["text"])
-    path = cache.path_for("ids", text.key, tokenizer.fingerprint, *[reading] * versioned, *start)
+    is_one_text = [source.kind for source in text.sources] in ([], ["text"])
+    rules = [] if is_one_text else [JOINING]
+    path = cache.path_for("ids", text.key, tokenizer.fingerprint, *rules, *start)
 
     def build() -> cache.Entry:
         if text.bytes >= _WORTH_A_REMARK_BYTES:
             notify(f"tokenizing {text.bytes / 1e6:,.0f} MB into {path.parent}; later runs start from there")
         starts: list[int] = []
-        ids = _separated(text, tokenizer, reading, start, starts)
+        ids = _separated(text, tokenizer, start, starts)
         return cache.write(
-            path, ids, tokenizer.vocab_size, tokenizer.to_json(), starts if versioned else None
+            path, ids, tokenizer.vocab_size, tokenizer.to_json(), None if is_one_text else starts
         )
 
     entry = cache.fetch(path, build, notify)
@@ -151,7 +150,7 @@ def _tokenized(
 
 
 def _separated(
-    text: Text, tokenizer: Tokenizer, reading: int, start: Sequence[int], starts: list[int]
+    text: Text, tokenizer: Tokenizer, start: Sequence[int], starts: list[int]
 ) -> Iterator[np.ndarray]:
     """The ids with one end-of-text token between documents. Fills `starts` on the way."""
     eos, count, last_id, between = tokenizer.eos_id, 0, -1, False
@@ -161,7 +160,7 @@ def _separated(
                 ids = np.concatenate([np.array(start, ids.dtype), ids])
             if between and count and eos is not None:
                 # A document may bring its own, at its end or at its start.
-                own = 0 if reading == 1 else [last_id, int(ids[0])].count(eos)
+                own = [last_id, int(ids[0])].count(eos)
                 if not own:
                     count += 1
                     yield np.array([eos], np.uint32)

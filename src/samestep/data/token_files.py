@@ -12,7 +12,7 @@ import numpy as np
 
 from samestep.data import cache
 from samestep.data.config import DataConfig
-from samestep.data.decode import BLOCK, open_bytes, packing, read_head, refuse_lfs_pointer
+from samestep.data.decode import BLOCK, is_compressed, open_bytes, read_head, refuse_lfs_pointer
 from samestep.data.folders import listing
 from samestep.data.tokens import IdFile, blocks, stamp_of
 from samestep.errors import UsageError
@@ -42,18 +42,13 @@ def open_all(
         elif len(head) >= 64 and any(head[:_HEADER_BYTES]) and _looks_32_bit(head[:_HEADER_BYTES]):
             dtype = np.dtype("<u4")
             guessed.append(path)
-        elif (
-            config.reading > 1
-            and head
-            and not len(head) % 4
-            and np.frombuffer(head, "<u4").max() < vocab_size
-        ):
+        elif head and not len(head) % 4 and np.frombuffer(head, "<u4").max() < vocab_size:
             raise UsageError(
                 f"{path} could hold ids of 16 or of 32 bits. Say which with --token-bytes 2 or 4."
             )
         else:
             dtype = np.dtype("<u2")
-        place, size = _unpacked(path, notify) if packing(path) else (path, path.stat().st_size)
+        place, size = _unpacked(path, notify) if is_compressed(path) else (path, path.stat().st_size)
         count, rest = divmod(size - offset, dtype.itemsize)
         if rest:
             raise UsageError(

@@ -145,10 +145,10 @@ def code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
-def load(spec: str, added_tokens: bool = True) -> Tokenizer:
+def load(spec: str) -> Tokenizer:
     """`byte`, a tokenizer.json, a folder that has one, or a name on the Hugging Face hub.
 
-    With `added_tokens`, it has those that only the files beside it name, as in `transformers`.
+    It has the added tokens that only the files beside it name, as in `transformers`.
     """
     if spec == "byte":
         return ByteTokenizer()
@@ -167,19 +167,13 @@ def load(spec: str, added_tokens: bool = True) -> Tokenizer:
             raise UsageError(f"the model {spec} has no tokenizer.json. {_CHOICES}")
     if path.suffix == ".model":
         raise UsageError(f"{path} is a SentencePiece model. Give the same model's tokenizer.json instead.")
-    config: dict[str, Any] = {}
-    added: list[dict[str, Any]] = []
     try:
-        config = _read_if_there(path.with_name(_BESIDE[0]))
-        if added_tokens:
-            added = tokenizer_json.named_tokens(
-                config, *(_read_if_there(path.with_name(name)) for name in _BESIDE[1:])
-            )
+        config, *others = (_read_if_there(path.with_name(name)) for name in _BESIDE)
+        added = tokenizer_json.named_tokens(config, *others)
     except (ValueError, TypeError, RecursionError) as error:
-        if added_tokens:  # a damaged file may have named some
-            raise UsageError(
-                f"one of {', '.join(_BESIDE)} beside {path} is damaged ({error}). Repair or remove it."
-            ) from None
+        raise UsageError(
+            f"one of {', '.join(_BESIDE)} beside {path} is damaged ({error}). Repair or remove it."
+        ) from None
     eos = tokenizer_json.token_entry(config.get("eos_token"))
     return _parse(decode.read_text(path), str(path), eos["content"] if eos else None, added)
 

@@ -13,7 +13,7 @@ class ScoreConfig:
     held_out: bool = False
     """CORPUS is the run's own: measure only its validation split."""
     encoding: str | None = None
-    """The text files' encoding. Default: UTF-8, or what a byte-order mark says."""
+    """The encoding of text files that have no byte-order mark. Default: UTF-8."""
     token_bytes: Literal[2, 4] | None = None
     """The width of an id in .bin files with no header."""
     text_field: str | None = None

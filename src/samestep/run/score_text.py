@@ -95,9 +95,6 @@ def choose_text(
             f"{saved.name} does not say where its corpus is. Name a corpus, and add --held-out if it is the "
             "run's own and you want its validation split"
         )
-    flags = (
-        {"reading": 1} if held_out and "weights" not in saved.recipe else {}
-    )  # a model of the first release
     given = {
         "corpus": paths,
         "encoding": config.encoding,
@@ -105,9 +102,7 @@ def choose_text(
         "token_bytes": config.token_bytes,
         "fields": config.fields,
     }
-    settings: Settings = (
-        flags | stored | {name: value for name, value in given.items() if value not in (None, ())}
-    )
+    settings: Settings = stored | {name: value for name, value in given.items() if value not in (None, ())}
     data = DataConfig(**{name: settings[name] for name in names_in("data") if name in settings})
     data = replace(
         data, chat=data.chat if config.chat is None else config.chat, chat_template=config.chat_template
