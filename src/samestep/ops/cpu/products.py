@@ -9,6 +9,7 @@ from torch import Tensor
 
 from samestep.mesh import hardware
 from samestep.ops.cpu.library import kernels, require_like, settings
+from samestep.ops.stacking import stacked
 
 _ONEDNN = hardware.onednn_beats_blas()
 _HAS_BF16 = hardware.has_bf16("cpu")
@@ -38,26 +39,10 @@ def own_linear(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
     return y.bfloat16() if bf16 else y
 
 
-def _stacked(weights: tuple[Tensor, ...]) -> Tensor:
-    """The matrices one above the other: a view if they lie so in the flat buffer, else a copy."""
-    first = weights[0]
-    if len(weights) == 1:
-        return first
-    rows, end = 0, first.data_ptr()
-    for weight in weights:
-        if weight.data_ptr() != end or not weight.is_contiguous():
-            return torch.cat(weights)
-        rows, end = rows + weight.shape[0], end + weight.nbytes
-    storage = first.untyped_storage()
-    if end > storage.data_ptr() + storage.nbytes():  # neighbours by chance
-        return torch.cat(weights)
-    return first.as_strided((rows, first.shape[1]), (first.shape[1], 1))
-
-
 def linear(x: Tensor, weights: tuple[Tensor, ...], own: bool) -> Tensor:
     """The forward pass. Our kernel widens bf16 to fp32, so it cannot match instructions that are made for bf16."""
     if not own and x.dtype is torch.bfloat16 and _HAS_BF16:
-        return vendor_product(x, _stacked(weights).t())
+        return vendor_product(x, stacked(weights).t())
     return own_linear(x, weights)
 
 
@@ -66,13 +51,13 @@ def linear_backward(grad: Tensor, x: Tensor | None, weights: Sequence[Tensor]) -
 
     Only the forward pass must ignore the other rows, so these products are the vendor's.
     """
-    grad_x = vendor_product(grad, _stacked(tuple(weights)))
+    grad_x = vendor_product(grad, stacked(weights))
     if x is None or not any(weight.requires_grad for weight in weights):
         return grad_x, *[None] * len(weights)
-    stacked = vendor_product(grad.t(), x)
+    grads = vendor_product(grad.t(), x)
     if len(weights) == 1:
-        return grad_x, stacked
-    return grad_x, *stacked.split_with_sizes([weight.shape[0] for weight in weights])
+        return grad_x, grads
+    return grad_x, *grads.split_with_sizes([weight.shape[0] for weight in weights])
 
 
 class Linear(torch.autograd.Function):

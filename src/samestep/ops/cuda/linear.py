@@ -7,18 +7,7 @@ import torch
 from torch import Tensor
 
 from samestep.ops.cuda import rowwise
-
-
-def stacked(weights: Sequence[Tensor]) -> Tensor:
-    """The matrices one above the other: a view if they lie so in the flat buffer, else a passing copy."""
-    first, rows = weights[0], 0
-    for weight in weights:
-        same_buffer = weight.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
-        follows = weight.storage_offset() == first.storage_offset() + rows * first.shape[1]
-        if not (same_buffer and follows and weight.is_contiguous()):
-            return torch.cat(list(weights))
-        rows += len(weight)
-    return first.as_strided((rows, first.shape[1]), (first.shape[1], 1))
+from samestep.ops.stacking import stacked
 
 
 # Custom operators, since the compiler would save the result of a `cat` that it could see.
