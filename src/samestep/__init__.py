@@ -7,9 +7,9 @@ from samestep.version import __version__
 
 if TYPE_CHECKING:
     from samestep.run.api import load, sample, train
+    from samestep.stepper.model import weights_sha256
     from samestep.stepper.ranks import launch
     from samestep.stepper.stepper import Stepper
-    from samestep.stepper.tensors import weights_sha256
 
 __all__ = [
     "RunError",
@@ -27,7 +27,7 @@ __all__ = [
 _LATE = {
     "Stepper": "stepper.stepper",
     "launch": "stepper.ranks",
-    "weights_sha256": "stepper.tensors",
+    "weights_sha256": "stepper.model",
     "train": "run.api",
     "load": "run.api",
     "sample": "run.api",

@@ -19,11 +19,10 @@ from samestep.engine import noise
 from samestep.engine.tensors import copy_from_first
 from samestep.errors import UsageError
 from samestep.objectives.function import number
-from samestep.stepper import checks
 from samestep.stepper.dropin import LoaderStepper, marks_of, require_private_names, with_frozen
 from samestep.stepper.lightning_log import StepLog
+from samestep.stepper.model import device_of, state_of
 from samestep.stepper.ranks import join, warn, whole_number
-from samestep.stepper.tensors import state_of
 from samestep.upgrade import stepper as upgrade
 
 RECORD = "samestep"  # a key in each checkpoint
@@ -73,6 +72,9 @@ class Strategy(DDPStrategy):
         self._resumed: tuple[Any, Any] | None = None  # the loaded checkpoint's record, and its path
         self._gradients: list[tuple[Tensor, Tensor | None]] = []
         self._shown: Any = None  # what the batch's hooks were given, and its marks
+        self._firsts: dict[
+            str, Any
+        ] = {}  # the results that have no mean, of the micro-batch that hooks are shown
         self._alone = False
         self._evaluating = contextlib.ExitStack()
 
@@ -105,7 +107,7 @@ class Strategy(DDPStrategy):
             raise UsageError(
                 "training_step takes dataloader_iter, but it must take a batch to be given its share"
             )
-        checks.device_of(module)
+        device_of(module)
         for _, tensor in sorted(state_of(module).items()):
             copy_from_first(self._joined.world, tensor)
 
@@ -120,7 +122,7 @@ class Strategy(DDPStrategy):
         self._stepper = LoaderStepper(
             self._module,
             dataloader,
-            lambda: [self._log],
+            lambda: [self, self._log],
             batch=self.batch,
             micro_batch=self.micro_batch,
             seed=self._seed(),
@@ -168,6 +170,7 @@ class Strategy(DDPStrategy):
 
     def teardown(self) -> None:
         self._evaluating.close()
+        self._firsts = {}
         self._stepper = self._log = self._resumed = self._shown = None
         super().teardown()
 
@@ -203,7 +206,7 @@ class Strategy(DDPStrategy):
                 "on_train_batch_start changed the batch, but it is shown only a copy of one micro-batch. "
                 "Change the samples in on_after_batch_transfer or in training_step"
             )
-        firsts: dict[str, Any] = {}
+        self._firsts = {}
         run = super().training_step
 
         def summed_loss(micro_batch: Any) -> tuple[Any, float]:
@@ -220,7 +223,7 @@ class Strategy(DDPStrategy):
                 if isinstance(value, float) or (isinstance(value, Tensor) and not value.dim()):
                     sums[name] = value * count
                 else:
-                    firsts.setdefault(name, value)  # of the micro-batch that hooks are shown
+                    self._firsts.setdefault(name, value)
             return sums if len(sums) > 1 else sums["loss"], count
 
         with self._as_one_process(), self._log.collecting():
@@ -233,7 +236,9 @@ class Strategy(DDPStrategy):
         self._gradients = [(parameter, parameter.grad) for parameter in module.parameters()]
         for parameter, _ in self._gradients:
             parameter.grad = None
-        return firsts | {name: torch.tensor(mean, device=self.root_device) for name, mean in means.items()}
+        return self._firsts | {
+            name: torch.tensor(mean, device=self.root_device) for name, mean in means.items()
+        }
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self.precision_plugin.pre_backward(closure_loss, self._module)

@@ -56,7 +56,7 @@ def test_the_gradient_is_that_of_the_whole_batch(corpus, ranks, tp):
         reduced = trainer.engine.gradient(1, ())
         held = [
             (p.shard, p.values(reduced.gradient) / 160)
-            for p in trainer.engine.partition.counted(trainer.mesh.rank)
+            for p in trainer.engine.partition.unique_shards(trainer.mesh.rank)
         ]
         return dict(full_tensors(trainer.mesh, trainer.engine.partition, held)), reduced.totals.tolist()
 

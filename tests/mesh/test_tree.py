@@ -89,7 +89,7 @@ def test_a_partition_counts_every_element_once(shapes, dp, tp, zero):
         for i, (rows, columns, dim) in enumerate(shapes)
     ]
     partition = Partition(tensors, dp, tp, zero)
-    parts = [part for rank in partition.ranks for part in partition.counted(rank)]
+    parts = [part for rank in partition.ranks for part in partition.unique_shards(rank)]
     assert all(part.offset % BLOCK == 0 and part.shard.span[0] % BLOCK == 0 for part in parts)
     blocks = [part.block + i for part in parts for i in range(part.size // BLOCK)]
     assert sorted(blocks) == list(range(partition.blocks))

@@ -172,7 +172,7 @@ def test_a_stored_run_never_runs_code(corpus, tmp_path):
             "computed again",
         ),
         ("x.cumsum(1)", "x + x.mean(1, True)", "", "not causal"),
-        ("x.cumsum(1)", "x.roll(-1, 1)", "--bf16", "not causal"),
+        ("x.cumsum(1)", "x if self.training else x.roll(-1, 1)", "--bf16", "not causal"),
         ("x.cumsum(1)", "x.roll(-self.training, 1)", "--ranks 2 --zero 3", "not causal"),
     ],
 )
@@ -204,6 +204,18 @@ def test_a_causal_model_whose_rounding_depends_on_later_tokens_trains(corpus, tm
         precision,
         "--ranks 1 --model",
         write(tmp_path, SOURCE.replace("x.cumsum(1)", by_fft)),
+    )
+
+
+def test_so_does_one_whose_experts_have_dropout(corpus, tmp_path):
+    chosen = "x[..., 0] > x[..., 1]"
+    expert = f"x.index_put(({chosen},), nn.functional.dropout(x[{chosen}], 0.5, self.training))"
+    train(
+        tmp_path / "run",
+        corpus,
+        STEP,
+        "--ranks 1 --model",
+        write(tmp_path, SOURCE.replace("x.cumsum(1)", expert)),
     )
 
 

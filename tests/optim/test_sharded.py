@@ -44,7 +44,7 @@ class Sharded:
         return norm.item()
 
     def everything(self):
-        parts = self.partition.counted(self.mesh.rank)
+        parts = self.partition.unique_shards(self.mesh.rank)
         state = {
             "weights": [(p.shard, p.values(self.weights.master)) for p in parts],
             **self.update.state(parts),

@@ -24,7 +24,7 @@ def test_weights_state_and_saves_are_the_engines(corpus, optimizer, bf16):
         each.data_ptr(): each.nbytes
         for each in (trainer.engine.weights.working, trainer.engine.weights.master)
     }
-    state = trainer.engine.state(trainer.engine.partition.counted(0))
+    state = trainer.engine.state(trainer.engine.partition.unique_shards(0))
     saved = {kind: sum(values.nbytes for _, values in shards) for kind, shards in state.items()}
     assert tensors["weights"] == pytest.approx(sum(weights.values()), rel=0.03)  # blocks are padded
     assert tensors["saves"] == sum(saved.values()) == tensors["optimizer"] + saved["weights"]

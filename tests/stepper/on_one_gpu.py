@@ -44,7 +44,7 @@ def stepper(out, resume):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         exact = samestep.Stepper(model, data, batch=12, micro_batch=4, timeout=30)
-    assert ("same GPU" in str([each.message for each in caught])) == (
+    assert ("share a GPU" in str([each.message for each in caught])) == (
         DEVICE == "cuda" and (RANK, RANKS) == (0, 2)
     )
     for step in range(exact.resume(out, optimizer, scaler) if resume else 0, 8):

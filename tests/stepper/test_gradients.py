@@ -311,8 +311,9 @@ def test_metrics_beside_the_loss_are_means_over_the_whole_batch():
     assert gradient == plain
 
 
+@pytest.mark.parametrize("given", [False, True])
 @pytest.mark.filterwarnings("error:.*not finite")
-def test_a_grad_scaler_sees_overflow_and_backs_off():
+def test_a_grad_scaler_sees_overflow_and_backs_off(given):
     def run():
         model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=2.0**18)
         optimizer, before = torch.optim.SGD(model.parameters(), 0.1), weights_sha256(model)
@@ -321,7 +322,7 @@ def test_a_grad_scaler_sees_overflow_and_backs_off():
             with torch.autocast("cpu", torch.float16):
                 return scaler.scale(cross_entropy(model)(batch)[0]), 2
 
-        stepper = stepper_for(model, batch=4, scaler=scaler)  # a third rank is idle
+        stepper = stepper_for(model, batch=4, scaler=scaler if given else None)  # a third rank is idle
         for step in range(8):
             stepper.backward(loss, step)
             scaler.step(optimizer)

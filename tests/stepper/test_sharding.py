@@ -163,19 +163,15 @@ def test_an_objective_takes_the_same_path_as_a_function(owned):
     assert on(2, run, True) == [run(False)] * 2
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "named", "message"),
-    [("sgd", True, "take no GradScaler"), ("sgd", False, "take no GradScaler"), (None, False, "as scaler=")],
-)
-def test_a_scaler_is_never_ignored(optimizer, named, message):
+@pytest.mark.parametrize("named", [True, False])
+def test_a_scaler_is_refused_and_not_ignored(named):
     model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=1024.0)
 
     def loss(batch):
         return scaler.scale(cross_entropy(model)(batch)[0]), len(batch[1])
 
-    with pytest.raises(UsageError, match=message):
-        stepper = stepper_for(model, optimizer=optimizer, scaler=scaler if named else None)
-        stepper.step(loss, 0, 0.1) if optimizer else stepper.backward(loss, 0)
+    with pytest.raises(UsageError, match="take no GradScaler"):
+        stepper_for(model, optimizer="sgd", scaler=scaler if named else None).step(loss, 0, 0.1)
     assert weights_sha256(model) == weights_sha256(network())
 
 

@@ -88,9 +88,7 @@ class SavedModel(ABC):
 
     def buffers(self) -> dict[str, Tensor]:
         """The buffers that training has moved, such as BatchNorm's statistics. The network makes the others."""
-        own = {
-            name: self.tensor(name) for name, _ in self.spec.skeleton.named_buffers() if name in self.shapes
-        }
+        own = {name: self.tensor(name) for name in self.spec.buffer_names() if name in self.shapes}
         return (self.base.buffers() if self.base else {}) | own
 
     def build(self, ops: Ops | None = None) -> nn.Module:
@@ -144,7 +142,7 @@ class ModelFile(SavedModel):
         self.shapes, self.format = self._file.shapes, self.facts["format"]
         self.hf_files = hf_files.unpack(self._file.metadata.get(hf_files.STORED), path)
         if self.spec.can_build:
-            buffers = dict(self.spec.skeleton.named_buffers())
+            buffers = self.spec.buffer_names()
             if {
                 name: self.shapes[name] for name in self.shapes.keys() - buffers
             } != self.spec.stored_shapes():

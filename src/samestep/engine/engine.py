@@ -138,5 +138,5 @@ class Engine:
 
     def full_weights(self) -> Iterator[tuple[str, Tensor]]:
         """The trained tensors in name order, one at a time, on rank 0. Every rank must run through it."""
-        held = self.state(self.partition.counted(self.mesh.rank))["weights"]
+        held = self.state(self.partition.unique_shards(self.mesh.rank))["weights"]
         return full_tensors(self.mesh, self.partition, held)

@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.dropout import _DropoutNd
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -108,19 +109,26 @@ def require_repeatable(mesh: Mesh, outcomes: Sequence[Outcome], culprit: str) ->
 
 def require_causal(accumulator: Accumulator, logits_of: Callable[[Tensor], Tensor], ids: Tensor) -> None:
     """Collective: refuse a language model whose logits change with later tokens. `ids` is [rows, length]."""
+    model = accumulator.objective.model
+
+    def logits_in_fp32(ids: Tensor) -> Tensor:
+        with _InFp32():
+            return logits_of(ids)
+
+    def measure() -> float:
+        moved = _reach_of_later_tokens(accumulator, logits_of, ids)
+        in_doubt = next(model.parameters()).dtype == torch.bfloat16 and 0 < moved < ROUNDING_IN_BF16
+        return _reach_of_later_tokens(accumulator, logits_in_fp32, ids) if in_doubt else moved
+
     if ids.shape[1] < 2:
         return
-    moved = _reach_of_later_tokens(accumulator, logits_of, ids)
-    if (
-        next(accumulator.objective.model.parameters()).dtype == torch.bfloat16
-        and 0 < moved < ROUNDING_IN_BF16
+    with eval_mode(model):
+        moved = measure()
+    # BatchNorm sees the whole micro-batch while it trains, but no figure is measured in that mode.
+    with eval_mode(
+        nn.ModuleList(each for each in model.modules() if isinstance(each, _NormBase | _DropoutNd))
     ):
-
-        def logits_in_fp32(ids: Tensor) -> Tensor:
-            with _InFp32():
-                return logits_of(ids)
-
-        moved = _reach_of_later_tokens(accumulator, logits_in_fp32, ids)
+        moved = max(moved, measure())
     if moved > ROUNDING_IN_FP32:
         raise UsageError(
             f"the model is not causal: when later tokens change, earlier logits move by {moved:.2g} of their size. "
@@ -138,20 +146,21 @@ def _reach_of_later_tokens(
     # Blocks of positions have even sizes, so an odd cut lies within one.
     cuts = sorted({min(length * quarter // 4 | 1, length - 1) for quarter in (1, 2, 3)})
 
-    def logits_before(places: list[int], ids: Tensor) -> Tensor:
-        noise.seed(device, "causality")
+    def logits_before(places: list[int], ids: Tensor, seed: int = 0) -> Tensor:
+        noise.seed(device, "causality", seed)
         with accumulator.each_pass(), accumulator.buffers.rewound():
             logits = logits_of(ids.to(device))[:, [place - 1 for place in places]]
         return logits.float().nan_to_num(0, 0, 0)  # a model may mask some with -inf
 
     accumulator.buffers.begin()
-    with _without_batch_statistics(accumulator.objective.model):
-        before = logits_before(cuts, ids)  # [rows, cuts, vocab]
-        others = (ids + 1) % before.shape[-1]
-        after = [logits_before([cut], torch.cat([ids[:, :cut], others[:, cut:]], 1)) for cut in cuts]
+    before = logits_before(cuts, ids)  # [rows, cuts, vocab]
+    # With experts, which token gets which noise depends on the other tokens. That is no leak.
+    noisy = accumulator.objective.model.training and not torch.equal(logits_before(cuts, ids, seed=1), before)
+    others = (ids + 1) % before.shape[-1]
+    after = [logits_before([cut], torch.cat([ids[:, :cut], others[:, cut:]], 1)) for cut in cuts]
     moved = (torch.cat(after, 1) - before).norm(dim=-1) / before.norm(dim=-1)
     # The median, since rounding can flip a router's choice for a lone token.
-    return max(accumulator.mesh.world.gather_json(float(moved.nan_to_num(0).median())))
+    return max(accumulator.mesh.world.gather_json(0.0 if noisy else float(moved.nan_to_num(0).median())))
 
 
 class _InFp32(TorchFunctionMode):
@@ -162,13 +171,6 @@ class _InFp32(TorchFunctionMode):
             Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, (args, kwargs)
         )
         return func(*args, **kwargs or {})
-
-
-@contextlib.contextmanager
-def _without_batch_statistics(model: nn.Module) -> Iterator[None]:
-    """BatchNorm sees the whole micro-batch while it trains, but no figure is measured in that mode."""
-    with eval_mode(nn.ModuleList(each for each in model.modules() if isinstance(each, _NormBase))):
-        yield
 
 
 def can_fork(device: torch.device) -> bool:

@@ -16,7 +16,7 @@ class Checksum:
     def __init__(self, mesh: Mesh, partition: Partition) -> None:
         self.world = mesh.world
         factors = np.zeros(partition.updated_numel(mesh.rank) // BLOCK, dtype=np.int64)  # 0 for a replica
-        for part in partition.counted(mesh.rank):
+        for part in partition.unique_shards(mesh.rank):
             blocks = np.arange(part.size // BLOCK)
             factors[part.offset // BLOCK + blocks] = 2 * (part.block + blocks) + 1
         self._factors = torch.from_numpy(factors).to(mesh.device)

@@ -17,7 +17,8 @@ def to_device(batch: Any, device: torch.device) -> Any:
     """Move every tensor in a batch to `device`, without waiting for it."""
 
     def move(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor) and leaf.is_cpu and leaf.layout == torch.strided and not leaf.is_nested:
+        dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested
+        if dense and leaf.is_cpu and 0 not in leaf.stride():  # an expanded tensor cannot be pinned
             return hardware.upload(leaf, torch.empty_like(leaf, device=device))
         if isinstance(leaf, MutableMapping):  # one that is no pytree, such as a tokenizer's output
             moved = copy.copy(leaf)

@@ -113,13 +113,13 @@ def full_tensors(
 ) -> Iterator[tuple[str, Tensor]]:
     """Collective: whole fp32 CPU tensors in name order, one at a time, on rank 0; nothing on other ranks.
 
-    `held` is this rank's counted shards, flat.
+    `held` is this rank's unique shards, flat.
     """
     sources: dict[str, list[list[FlatShard]]] = {
         t.name: [[] for _ in partition.ranks] for t in partition.tensors
     }
     for rank in partition.ranks:
-        for part in partition.counted(rank):
+        for part in partition.unique_shards(rank):
             sources[part.shard.name][rank].append(part)
     values = dict(held)
     for name in sorted(sources if names is None else names):

@@ -122,7 +122,7 @@ def _texts(saved: SavedModel, form: Form) -> Files:
 
 
 def _beside_weights(saved: SavedModel, form: Form) -> dict[str, Tensor | str]:
-    others = {name: other for name, other in saved.spec.beside_weights().items() if name not in saved.shapes}
+    others = saved.spec.beside_weights(saved.shapes)
     missing = [name for name, other in others.items() if other is None]
     if missing and not form.trained_only:
         raise UsageError(

@@ -116,8 +116,8 @@ class Partition:
         """What the rank's optimizer updates, at its offsets in the master weights."""
         return self._owned(rank) if self.zero else self.computed(rank)
 
-    def counted(self, rank: int) -> list[FlatShard]:
-        """What the rank answers for in norms and checkpoints, with the same offsets as `updated`.
+    def unique_shards(self, rank: int) -> list[FlatShard]:
+        """This rank's shards without replicas, for norms and checkpoints, with the same offsets as `updated`.
 
         Over all ranks this is every element once: of a replicated tensor only the first copy counts.
         """

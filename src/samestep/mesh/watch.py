@@ -89,7 +89,11 @@ class Watch:
             silent = self._silent()
             if not silent:
                 raise RankLost(f"rank {self.rank} lost contact with the other ranks: {error}") from error
-            how = f"was silent for {self.timeout:g} s (--timeout)" if late else "died or stopped answering"
+            how = (
+                f"was silent for {self.timeout:g} s (--timeout, or timeout=)"
+                if late
+                else "died or stopped answering"
+            )
             cause = " ".join(str(error).split())[:200]
             raise RankLost(
                 f"{name_ranks(silent)} {how}; rank {self.rank} saw: {cause}", silent if late else ()

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -59,7 +59,9 @@ class CustomSpec(foreign.ForeignSpec):
         if not any(each.requires_grad for each in model.parameters()):
             raise UsageError(f"--model {code} has no parameter to train")
         config = replace(
-            config, tied=foreign.tied_names(model), constants=(*foreign.stored_buffers(model), *frozen)
+            config,
+            tied=foreign.tied_names(model, with_buffers=True),
+            constants=(*foreign.stored_buffers(model), *frozen),
         )
         # `with_code` has compared an earlier model's fingerprint with what its constructor makes now.
         known = earlier and earlier.config.model_args == config.model_args and earlier.config.fingerprint
@@ -72,6 +74,9 @@ class CustomSpec(foreign.ForeignSpec):
             with spill.Spill(cache_folder()):
                 model = self._construct()
             return constants.fingerprint(constants.constants_of(model))
+
+    def buffer_names(self) -> Collection[str]:
+        return self.config.constants  # so that no code need run; the frozen parameters among them never move
 
     def flags(self) -> dict[str, Any]:
         return {"vocab_size": self.vocab_size, "seq": self.seq, "model_args": self.config.model_args}
@@ -178,11 +183,12 @@ class CustomSpec(foreign.ForeignSpec):
         with user_code.blamed("taking its gradient"):
             loss.backward()
 
-    def beside_weights(self) -> Mapping[str, Tensor | str | None]:
+    def beside_weights(self, stored: Collection[str]) -> Mapping[str, Tensor | str | None]:
         """So that the module's `load_state_dict` finds every name."""
         names = self.config.constants
         state = self._construct().state_dict() if names and self.code else {}
-        return self.config.tied | {name: state.get(name) for name in names}
+        made = {name: state.get(name) for name in names if name not in stored}
+        return made | {alias: name for alias, name in self.config.tied.items() if name in stored}
 
 
 class _NormsFollowInput(TorchFunctionMode):

@@ -222,8 +222,10 @@ def replace_parameters(model: nn.Module, make: Callable[[str, nn.Parameter], nn.
         setattr(model.get_submodule(owner), attribute, made[id(parameter)])
 
 
-def tied_names(model: nn.Module) -> dict[str, str]:
-    """Each further name of a tied parameter -> the first, under which it is stored."""
-    first = {id(parameter): name for name, parameter in model.named_parameters()}
-    every = model.named_parameters(remove_duplicate=False)
-    return {name: first[id(parameter)] for name, parameter in every if name != first[id(parameter)]}
+def tied_names(model: nn.Module, with_buffers: bool = False) -> dict[str, str]:
+    """Each further name of a tied tensor -> the first, under which it is stored."""
+    every: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    if with_buffers:
+        every |= stored_buffers(model)
+    first = {id(tensor): name for name, tensor in reversed(every.items())}
+    return {name: first[id(tensor)] for name, tensor in every.items() if name != first[id(tensor)]}

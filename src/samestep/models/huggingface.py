@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -218,5 +218,5 @@ class HuggingFaceSpec(foreign.ForeignSpec):
         cache["past"] = output.past_key_values
         return output.logits[:, -1]
 
-    def beside_weights(self) -> Mapping[str, Tensor | str]:
-        return {name: self.skeleton.get_buffer(name) for name in self.config.buffers}
+    def beside_weights(self, stored: Collection[str]) -> Mapping[str, Tensor | str]:
+        return {name: self.skeleton.get_buffer(name) for name in self.config.buffers if name not in stored}

@@ -3,10 +3,7 @@
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from samestep.models.spec import ModelSpec
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,8 @@ OWN_SECTIONS = {
 }
 
 
-def spec_class(kind: str) -> "type[ModelSpec]":
+def spec_class(kind: str) -> Any:
+    """Import the kind's subclass of `ModelSpec`."""
     return pkgutil.resolve_name(KINDS[kind].spec)
 
 

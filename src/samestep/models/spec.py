@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, ClassVar
 
@@ -151,6 +151,10 @@ class ModelSpec(ABC):
             name: tuple(each.shape) for name, each in self.skeleton.named_parameters() if each.requires_grad
         }
 
+    def buffer_names(self) -> Collection[str]:
+        """Any of these that training moves are stored with the trained parameters."""
+        return [name for name, _ in self.skeleton.named_buffers()]
+
     def is_embedding(self, name: str) -> bool:
         """True for token and position tables and the output head, which Muon leaves to AdamW."""
         model: Any = self.skeleton
@@ -213,8 +217,8 @@ class ModelSpec(ABC):
     def flops_per_token(self) -> int | None:
         return None
 
-    def beside_weights(self) -> Mapping[str, Tensor | str | None]:
-        """What an export needs beyond the stored tensors.
+    def beside_weights(self, stored: Collection[str]) -> Mapping[str, Tensor | str | None]:
+        """What an export needs beyond the `stored` tensors.
 
         Each is a tensor, the name of the stored one that it copies, or None if only --model could make it.
         """

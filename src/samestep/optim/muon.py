@@ -94,7 +94,7 @@ class Muon(Optimizer):
         self._batches = assigned[mesh.rank]
         workers = [{tensor for batch in batches for tensor in batch} for batches in assigned]
         counted, updated = (
-            list(map(parts, partition.ranks)) for parts in (partition.counted, partition.updated)
+            list(map(parts, partition.ranks)) for parts in (partition.unique_shards, partition.updated)
         )
         out = [[[part for part in parts if part.tensor in own] for own in workers] for parts in counted]
         back = [[[part for part in parts if part.tensor in own] for parts in updated] for own in workers]

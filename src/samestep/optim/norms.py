@@ -24,7 +24,9 @@ class Norms:
         # Runs of neighbouring tensors with about equally many blocks.
         adder = edges[:-1] * mesh.size // partition.blocks
         firsts = np.searchsorted(adder, np.arange(mesh.size + 1))  # each rank's first tensor
-        parts = [sorted(partition.counted(rank), key=lambda part: part.block) for rank in partition.ranks]
+        parts = [
+            sorted(partition.unique_shards(rank), key=lambda part: part.block) for rank in partition.ranks
+        ]
         counts = np.zeros((mesh.size, mesh.size), dtype=np.int64)
         for rank, own in enumerate(parts):
             for part in own:

@@ -9,6 +9,8 @@ from typing import Any
 
 from samestep.checkpoint import hf_files, store
 from samestep.checkpoint.manifest import CHECKPOINTS
+from samestep.checkpoint.model_file import KEPT_BASE
+from samestep.checkpoint.saved import save_copy
 from samestep.checkpoint.session import CheckpointSession, Health, mention_platform_change
 from samestep.config.file import config_text
 from samestep.config.recipe import check_continuation
@@ -21,7 +23,6 @@ from samestep.mesh import hardware
 from samestep.optim.schedule import learning_rate
 from samestep.report.metrics import write_summary
 from samestep.run import best_model, branch, run_folder
-from samestep.run.kept_base import keep_base
 from samestep.run.live_folder import LiveFolder
 from samestep.run.trainer import Trainer
 
@@ -101,11 +102,18 @@ class Checkpointer(Callback):
             if parent:
                 branch.copy_history(parent, self.out)
             self._folder = LiveFolder(self.out, self._texts, self.trainer.steps_done, self.warn)
-            keep_base(self.spec)
+            self._keep_base()
 
         self.world.on_first(open_folder)
         if parent:  # from here on, the branch does without its parent's folder
             self.save(background=False)
+
+    def _keep_base(self) -> None:
+        """Copy a LoRA run's base if it is another of our runs, which a resume or --keep could replace."""
+        spec, kept = self.spec, self.out / KEPT_BASE
+        base = spec.pretrained.base if spec.pretrained and spec.model.lora else None
+        if base and not base.published and not kept.exists():
+            save_copy(base, spec.corpus.tokenizer, kept)
 
     def _record_platform(self, before: dict[str, Any]) -> None:
         """Keep, for an audit, the platforms on which the earlier steps were taken."""
@@ -148,21 +156,19 @@ class Checkpointer(Callback):
         trainer = self.trainer
         self.saver.finish()
         if trainer.steps_done != self.saved_step or self.needs_resave:
-            state = trainer.state(trainer.engine.partition.counted(self.world.index), self.world.index == 0)
+            state = trainer.state(
+                trainer.engine.partition.unique_shards(self.world.index), self.world.index == 0
+            )
             self.session.save(
                 trainer.steps_done, state, trainer.tensors(), *self.contents(), self._health, background
             )
             self.saved_step, self.needs_resave, self._copying = trainer.steps_done, False, background
 
     def _health(self) -> Health:
-        engine = self.trainer.engine
-        weights = engine.state(engine.partition.updated(self.world.index))["weights"]
-        finite = math.isfinite(engine.weights.master.sum().item())
-        spoilt = (
-            None
-            if finite
-            else next((shard.name for shard, values in weights if not values.isfinite().all()), None)
-        )
+        engine, spoilt = self.trainer.engine, None
+        if not math.isfinite(engine.weights.master.sum().item()):
+            shards = engine.state(engine.partition.updated(self.world.index))["weights"]
+            spoilt = next((shard.name for shard, values in shards if not values.isfinite().all()), None)
         return Health(replicas_of_weights(engine.weights), spoilt)
 
     def contents(self) -> tuple[dict[str, Any], dict[str, str]]:

@@ -78,7 +78,7 @@ class _GradientNorms(Callback):
     """Measures the norm of each tensor's mean gradient."""
 
     def __init__(self, engine: Engine) -> None:
-        self.mesh, self.parts = engine.mesh, engine.partition.counted(engine.mesh.rank)
+        self.mesh, self.parts = engine.mesh, engine.partition.unique_shards(engine.mesh.rank)
         self.norms: dict[str, float] = {}
 
     def on_gradient(self, step: int, reduced: Reduced) -> None:

@@ -25,9 +25,9 @@ from samestep.mesh.shard import Shard
 from samestep.seeds import seed_of
 from samestep.stepper.feed import Feed
 from samestep.stepper.folder import FrozenWeights, lock_folder
+from samestep.stepper.model import shapes_of, state_of, type_name
 from samestep.stepper.packing import Packer, unpack
 from samestep.stepper.sharding import Sharding
-from samestep.stepper.tensors import shapes_of, state_of, type_name
 from samestep.upgrade import stepper as upgrade
 
 
@@ -119,7 +119,7 @@ class Checkpoints:
         state: Any = {"weights": store.as_shards(packer.tensors) if world.index == 0 else []}
         if self.sharding:
             engine = self.sharding.engine
-            sharded = engine.state(engine.partition.counted(world.index))
+            sharded = engine.state(engine.partition.unique_shards(world.index))
             state = sharded | {"weights": state["weights"] + sharded["weights"]}
             shards, library["updates"] = shards + engine.partition.tensors, engine.update.counts
         session.save(

@@ -21,10 +21,9 @@ from samestep.mesh import hardware
 from samestep.mesh.mesh import Mesh
 from samestep.stepper.checkpoints import changed_data, require_same_recipe
 from samestep.stepper.feed import length_of
-from samestep.stepper.gradients import trainable
+from samestep.stepper.model import frozen_weights, trainable, type_name
 from samestep.stepper.packing import Packer, unpack
 from samestep.stepper.stepper import Stepper
-from samestep.stepper.tensors import frozen_weights, type_name
 from samestep.upgrade import stepper as upgrade
 
 
@@ -58,6 +57,7 @@ class LoaderStepper(Stepper):
             **options,
         )
         self.mesh, self.steps_per_epoch = self._mesh, self._order.steps_per_epoch
+        self.is_idle = self._feed.is_idle
         self._rehearsals.bystanders = bystanders
         self._rehearsals.looks_for_means = False  # a drop-in makes the sum itself
 
@@ -71,10 +71,6 @@ class LoaderStepper(Stepper):
         """The size of the micro-batch that the function has just been given."""
         assert self._gradients and self._gradients.objective.running
         return self._gradients.objective.running.rows
-
-    def is_idle(self, step: int) -> bool:
-        """Whether this rank has no micro-batch in a step."""
-        return not any(self._order.rows(step)[index] for index in self._feed.mine)
 
     def record(self, same_data: bool = True) -> dict[str, Any]:
         """Collective: what a framework's checkpoint must hold for `require_same_run`, but for `frozen`.

@@ -101,6 +101,10 @@ class Feed:
     def rows(self, step: int) -> list[int]:
         return self.order.rows(step)
 
+    def is_idle(self, step: int) -> bool:
+        """Whether this rank has no micro-batch in a step."""
+        return not any(self.order.rows(step)[index] for index in self.mine)
+
     def load(self, step: int, index: int) -> Samples:
         peeked, self._peeked = self._peeked, {}
         collated = peeked[step, index] if (step, index) in peeked else self._read(step, index)
@@ -127,7 +131,7 @@ class Feed:
 
     def peek(self, step: int) -> Any:
         """A copy of this rank's first micro-batch in a step, or of the step's first if the rank has none."""
-        if not (self.mine and self.order.rows(step)[self.mine[0]]):
+        if self.is_idle(step):
             return self.source[step, 0, self.order.indices(step, 0)]
         if (position := (step, self.mine[0])) not in self._peeked:
             self._peeked = {position: self._read(*position)}

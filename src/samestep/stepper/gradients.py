@@ -14,12 +14,9 @@ from samestep.mesh.partition import Partition
 from samestep.mesh.shard import Shard
 from samestep.objectives.function import FunctionObjective, Samples, require_gradients
 from samestep.stepper.feed import Feed
+from samestep.stepper.model import trainable
 
 DENSE = math.inf  # as a count of sparse dims, so that the largest wins: sparse plus dense is dense
-
-
-def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: p for name, p in model.named_parameters() if p.requires_grad and p.numel()}
 
 
 def _marks(parameters: dict[str, nn.Parameter]) -> list[tuple[int, torch.dtype, torch.Size]]:

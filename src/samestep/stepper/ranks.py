@@ -145,5 +145,4 @@ def require_same_call(mesh: Mesh, method: str, facts: dict[str, Any]) -> Iterato
                 mesh.require_agreement(facts)
         yield
     except RankLost as error:
-        cause = str(error).replace("--timeout", "the Stepper's timeout")
-        raise RankLost(f"{cause} during {method}(), which every rank must call") from error
+        raise RankLost(f"{error} during {method}(), which every rank must call") from error

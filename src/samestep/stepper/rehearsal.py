@@ -1,6 +1,6 @@
 """When and how `Stepper` tries a user's function outside the step.
 
-Beside what `engine/guards.py` finds, it looks for a mean in place of a sum, and for a GradScaler that nobody named.
+Beside what `engine/guards.py` finds, it looks for a mean in place of a sum, and for the use of a GradScaler.
 """
 
 import contextlib
@@ -36,16 +36,17 @@ class Rehearsals:
     def __init__(self, mesh: Mesh, model: nn.Module, feed: Feed, zero: int, timeout: float) -> None:
         self.mesh, self.model, self.feed, self.timeout = mesh, model, feed, timeout
         self.looks_for_means = True
+        self.uses_scaler = False  # whether the function is known to scale its loss with a GradScaler
         self.bystanders: Callable[[], list[object]] = list  # gives more objects to leave as they were
         self._may_fork = zero < 3  # ZeRO-3 gathers weights from the other ranks
         self._steps = 0
         self._evaluated: set[Any] = set()  # the code of the functions that have been tried for evaluation
 
-    def before_step(self, accumulator: Accumulator, objective: FunctionObjective, step: int) -> bool:
-        """Rehearse the step if that is due. Returns whether the function was seen to use a GradScaler."""
+    def before_step(self, accumulator: Accumulator, objective: FunctionObjective, step: int) -> None:
+        """Rehearse the step if that is due."""
         if not guards.is_due(self._steps):
             self._steps += 1
-            return False
+            return
         batches, doubled = [self.feed.load_directly(each, 0) for each in (step, step + 1)], []
         if self.looks_for_means and not self._steps and not isinstance(objective.function, Objective):
             indices = [self.feed.order.indices(step + each, 0) for each in range(TRIALS)]
@@ -59,7 +60,9 @@ class Rehearsals:
         outcomes, mean, scaled = self._unseen(rehearse)
         self._judge(outcomes, mean)
         self._steps += 1
-        return any(self.mesh.world.gather_json(scaled))
+        if scaled and not self.uses_scaler and self._may_fork and self.feed.is_idle(step):
+            self._in_process(rehearse)  # a scaler starts at its first use, which this rank would never make
+        self.uses_scaler |= any(self.mesh.world.gather_json(scaled))
 
     def before_evaluation(
         self, objective: FunctionObjective, data: Any, indices: Sequence[list[int]], each_pass: EachPass
@@ -86,6 +89,9 @@ class Rehearsals:
         forks = self._may_fork and guards.can_fork(self.mesh.device)
         if forks and (result := guards.in_a_fork(work, self.timeout / 2)):
             return result
+        return self._in_process(work)
+
+    def _in_process(self, work: Callable[[], Any]) -> Any:
         with _attributes_restored([*self.model.modules(), *self.bystanders()]):
             return work()
 

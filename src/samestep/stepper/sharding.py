@@ -20,7 +20,7 @@ from samestep.ops.choose import choose_ops, usable_ops
 from samestep.optim.config import OptimConfig
 from samestep.optim.update import OPTIMIZERS
 from samestep.stepper.feed import Feed
-from samestep.stepper.tensors import frozen_weights, shapes_of
+from samestep.stepper.model import frozen_weights, shapes_of
 
 OPTIONS = ("wd", "clip", "betas", "adam_eps", "momentum", "bias_correction")
 
@@ -117,5 +117,8 @@ class Sharding:
     def whole_parameters(self) -> dict[str, Tensor]:
         """On rank 0, copies of the master weights and the frozen ones, on the CPU."""
         frozen = self.sharded.frozen
-        held = [(part.shard, part.values(frozen.master)) for part in frozen.partition.counted(self.mesh.rank)]
+        held = [
+            (part.shard, part.values(frozen.master))
+            for part in frozen.partition.unique_shards(self.mesh.rank)
+        ]
         return dict(self.engine.full_weights()) | dict(full_tensors(self.mesh, frozen.partition, held))

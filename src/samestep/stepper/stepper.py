@@ -20,21 +20,17 @@ from samestep.engine.tensors import copy_from_first, to_device
 from samestep.errors import UsageError
 from samestep.mesh.tree import split_evenly
 from samestep.objectives.function import FunctionObjective, Samples, means_of
-from samestep.stepper import checks
 from samestep.stepper.checkpoints import Checkpoints
 from samestep.stepper.feed import Feed, MicroBatches, fetch, length_of
-from samestep.stepper.gradients import Gradients, trainable
+from samestep.stepper.gradients import Gradients
+from samestep.stepper.model import device_of, shapes_of, state_of, trainable
 from samestep.stepper.order import LastBatch, Order
 from samestep.stepper.ranks import compare_ranks, join, require_same_call, warn, whole_number
 from samestep.stepper.rehearsal import TRIALS, Rehearsals
 from samestep.stepper.sharding import Sharding, optimizer_config
-from samestep.stepper.tensors import shapes_of, state_of
 from samestep.version import __version__
 
 Function = Callable[[Any], tuple[Any, ...]]  # a micro-batch -> (sum, count)
-UNNAMED_SCALER = (
-    "the function uses a GradScaler, which must be shown any overflow. Give it to the Stepper as scaler="
-)
 NO_SCALER = (
     "the Stepper's optimizers take no GradScaler, since they compute in fp32 or bf16, which need none. "
     "Remove the scaler, or keep your own optimizer and call backward()"
@@ -106,7 +102,7 @@ class Stepper:
         config = None if optimizer is None else optimizer_config(optimizer, optimizer_options or {})
         order = Order(length_of(data), batch, micro_batch, seed, sampler, last_batch)
         source, recipe = MicroBatches(data, collate or default_collate, seed), order.recipe
-        mesh = join(checks.device_of(model), self._threads, timeout)
+        mesh = join(device_of(model), self._threads, timeout)
         self._model, self._order, self._mesh = model, order, mesh
         # Not a method: a cycle would keep a dropped Stepper's buffers and its folder's lock.
         self._warn = functools.partial(warn, mesh)
@@ -124,6 +120,7 @@ class Stepper:
         self._checkpoints = Checkpoints(mesh, model, self._feed, fingerprints[0], self._warn, self._sharding)
         self._gradients: Gradients | None = None
         self._rehearsals = Rehearsals(mesh, model, self._feed, zero, timeout)
+        self._rehearsals.uses_scaler = bool(self._scaler)
         self._steps_done = 0
         self.grad_norm = math.nan  # of the last `step`, before clipping
         noise.seed(mesh.device, seed, "loop", 0)
@@ -149,7 +146,7 @@ class Stepper:
         """
         if self._sharding:
             raise UsageError("this Stepper has an optimizer of its own, so call step(function, step, lr)")
-        step, scaled = self._begin(function, step), bool(self._scaler)
+        step = self._begin(function, step)
         if self._scaler:  # start it, also on a rank that has no micro-batch
             self._scaler.scale(torch.zeros((), device=self._mesh.device))
         # Parameters may have been frozen, thawed or resized since the last step.
@@ -159,6 +156,7 @@ class Stepper:
                 self._gradients = None  # free the old buffers first
                 self._gradients = Gradients(self._mesh, self._model, self._feed)
             with self._guarded(self._gradients, function, step):
+                scaled = self._rehearsals.uses_scaler
                 loss, metrics = self._gradients.compute(step, scaled)
         return self._end(function, step, loss, metrics, skipped=math.isnan(loss) and not scaled)
 
@@ -268,8 +266,9 @@ class Stepper:
         half.objective.function = function
         try:
             with guards.no_collectives(self._mesh):
-                if self._rehearsals.before_step(half.accumulator, half.objective, step) and not self._scaler:
-                    raise UsageError(NO_SCALER if self._sharding else UNNAMED_SCALER)
+                self._rehearsals.before_step(half.accumulator, half.objective, step)
+                if self._sharding and self._rehearsals.uses_scaler:
+                    raise UsageError(NO_SCALER)
                 yield
         finally:
             half.objective.function = None  # it may refer to the Stepper, and a cycle would keep that alive

@@ -40,7 +40,7 @@ class Observer(Callback):
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.engine, self.mesh = trainer, trainer.engine, trainer.mesh
         self.names = [tensor.name for tensor in self.engine.partition.tensors]
-        self._counted = self.engine.partition.counted(self.mesh.rank)
+        self._shards = self.engine.partition.unique_shards(self.mesh.rank)
         self._samples: Samples = []
         self._gradient: list[tuple[int, int]] = []
         self._sketches = np.zeros((len(self.names), SKETCH))
@@ -51,16 +51,16 @@ class Observer(Callback):
     def on_gradient(self, step: int, reduced: Reduced) -> None:
         self._gradient = []
         self._sketches.fill(0)
-        for part in self._counted:
+        for part in self._shards:
             values = part.values(reduced.gradient)
             self._gradient.append((part.tensor, hash_of(values, part.block)))
             self._sketches[part.tensor] += sketch_of(values, part.block)
 
     def record(self, row: dict[str, float]) -> Record:
         """Collective. `row` is what the last step returned."""
-        parts = {part.shard: part for part in self._counted}
+        parts = {part.shard: part for part in self._shards}
         hashes = {"gradient": self._gradient}
-        for kind, shards in self.engine.state(self._counted).items():
+        for kind, shards in self.engine.state(self._shards).items():
             hashes[kind] = [
                 (parts[shard].tensor, hash_of(flat, parts[shard].block)) for shard, flat in shards
             ]

@@ -189,7 +189,7 @@ class Auditor:
         trainer, engine = self.trainer, self.trainer.engine
 
         def unequal() -> str | None:
-            state = trainer.state(engine.partition.counted(self.world.index), self.world.index == 0)
+            state = trainer.state(engine.partition.unique_shards(self.world.index), self.world.index == 0)
             for kind, shards in state.items():
                 stored = [(shard, torch.empty(shard.numel, dtype=ours.dtype)) for shard, ours in shards]
                 try:

@@ -1,11 +1,13 @@
-"""Models that cannot be made exact, refused with the reason."""
+"""A user's model: whether it can be made exact, and its tensors by name."""
 
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from samestep.engine.tensors import digest
 from samestep.errors import UsageError
 
 # By name, since importing FSDP's classes takes a second.
@@ -13,7 +15,7 @@ WRAPPERS = {"DistributedDataParallel", "DataParallel", "FullyShardedDataParallel
 
 
 def device_of(model: Any) -> torch.device:
-    """The one device of a model that we can train."""
+    """Return the model's one device, or refuse a model that cannot be trained exactly."""
     if not isinstance(model, nn.Module):
         raise UsageError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     for name, module in model.named_modules():
@@ -44,3 +46,36 @@ def device_of(model: Any) -> torch.device:
         listed = " and ".join(sorted(map(str, devices)))
         raise UsageError(f"the model is on {listed}. Move all of it to the CPU or to one CUDA device")
     return devices.pop()
+
+
+def state_of(model: nn.Module | Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Parameters and persistent buffers. A tied tensor has only its first name."""
+    first: dict[int, tuple[str, Tensor]] = {}
+    for name, value in (model if isinstance(model, Mapping) else model.state_dict(keep_vars=True)).items():
+        if isinstance(value, Tensor):
+            first.setdefault(id(value), (name, value))
+    return dict(first.values())
+
+
+def type_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def shapes_of(model: nn.Module) -> dict[str, str]:
+    return {name: f"{type_name(tensor)}{list(tensor.shape)}" for name, tensor in state_of(model).items()}
+
+
+def weights_sha256(model: nn.Module | Mapping[str, Tensor]) -> str:
+    """The hash of the bytes of the model's parameters and persistent buffers, in name order.
+
+    It involves no other rank. In place of a model it takes what `Stepper.state_dict` returns.
+    """
+    return digest(tensor for _, tensor in sorted(state_of(model).items()))
+
+
+def frozen_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if not parameter.requires_grad}
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: p for name, p in model.named_parameters() if p.requires_grad and p.numel()}
