@@ -65,7 +65,9 @@ def launch_everything(widths, has_int8):
             qkv, gains, heads = zeros(64, 8 * width), (zeros(width),) * 2, Heads(4, 2, width, 1e-6)
             rotate = ops.rotary(0, 64, width, 1e4, qkv)
             ops.attention(qkv, gains, rotate, heads).sum().backward()
-            ops.attention(qkv[:1], gains, rotate, heads, Cache(*zeros(2, 1, 2, 64, width), ids[:1], ids[:1]))
+            with torch.no_grad():
+                cache = Cache(*qkv.new_zeros(2, 1, 2, 64, width), ids[:1], ids[:1])
+                ops.attention(qkv[:1], gains, rotate, heads, cache)
         for vocab_size, dim in ((65, 4096), (151936, 16)):
             table = zeros(vocab_size, dim)
             ops.cross_entropy(ops.embedding(table, ids), [table], ids, vocab_size, UNSLICED).backward()
