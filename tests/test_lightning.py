@@ -300,4 +300,5 @@ class Parts(Classifier):
 
 def test_ranks_that_have_parted_are_noticed(tmp_path):
     with pytest.raises(RunError, match="differs between ranks 0 and 1"):
-        in_a_group(2, fit, tmp_path, kind=Parts, max_epochs=1)
+        in_a_group(2, fit, tmp_path, kind=Parts, max_epochs=2)
+    assert not (tmp_path / "step=4.ckpt").exists() and (tmp_path / "step=3.ckpt").exists()

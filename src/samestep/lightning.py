@@ -288,6 +288,8 @@ class Strategy(DDPStrategy):
     # Checkpoints
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if self._stepper:
+            self._stepper.require_same_weights()
         if self._record:
             checkpoint[RECORD] = with_frozen(self._record, self._module) | _pending_plateau_step(
                 self._module.trainer

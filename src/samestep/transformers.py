@@ -213,9 +213,7 @@ class Trainer(transformers.Trainer):
         """Run `training_step` on this rank's micro-batches, and leave the whole batch's gradients."""
         step, scaler = self.state.global_step, self.accelerator.scaler
         losses: list[Tensor] = []
-        if self._stepper.is_idle(
-            step
-        ):  # what `training_step` would have done, on a rank that has no micro-batch
+        if self._stepper.is_idle(step):  # do what `training_step` would have done
             model.train()
             getattr(self.optimizer, "train", bool)()
 

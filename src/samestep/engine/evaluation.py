@@ -44,10 +44,8 @@ def evaluate(
     buffers.begin()
     with eval_mode(model), torch.no_grad():
         for place in range(max(map(len, shares))):
-            with (
-                each_pass(),
-                buffers.rewound(),
-            ):  # under ZeRO-3, a rank that has finished still lends its weights
+            # Under ZeRO-3, a rank that has finished still lends its weights.
+            with each_pass(), buffers.rewound():
                 if place < len(mine):
                     results.append(compute(mine[place]))
 

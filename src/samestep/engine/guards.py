@@ -53,11 +53,10 @@ def rehearse(accumulator: Accumulator, step: int, first: Any, other: Any) -> lis
     """
 
     def outcome(batch: Any) -> Outcome:
-        batch, norms = (
-            to_device(copy.deepcopy(batch), accumulator.mesh.device),
-            [],
-        )  # a loss may change its batch
-        noise.seed(accumulator.mesh.device, accumulator.seed, "noise", step, 0)
+        batch = to_device(copy.deepcopy(batch), accumulator.mesh.device)  # a loss may change its batch
+        norms: list[Tensor] = []
+        # Not by the step, so that what a module draws once and keeps is the same after a resume.
+        noise.seed(accumulator.mesh.device, accumulator.seed, "rehearsal")
         with (
             accumulator.each_pass(lambda bucket: None),
             accumulator.reducer.diverted(lambda gradient: norms.append(_norm(gradient))),
@@ -86,18 +85,15 @@ def require_repeatable(mesh: Mesh, outcomes: Sequence[Outcome], culprit: str) ->
     """Collective: refuse unless all of `rehearse`'s outcomes have the same bits, on all ranks of one platform."""
     finite = [each for each in outcomes if all(map(math.isfinite, each))]
     first_on: dict[str, Outcome] = {}
-    for rank, (platform, theirs) in enumerate(
-        mesh.world.gather_json((hardware.describe(mesh.device), finite))
-    ):
+    everyones = mesh.world.gather_json((hardware.describe(mesh.device), finite))
+    for rank, (platform, theirs) in enumerate(everyones):
         for place, outcome in enumerate(theirs):
             expected = first_on.setdefault(repr(platform), outcome)
             if outcome == expected:
                 continue
-            what = (
-                "another gradient or metric"
-                if outcome[0] == expected[0]
-                else f"a loss of {outcome[0]} for {expected[0]}"
-            )
+            what = "another gradient or metric"
+            if outcome[0] != expected[0]:
+                what = f"a loss of {outcome[0]} for {expected[0]}"
             where = "when it was computed again" if place else f"on rank {rank}"
             raise UsageError(
                 f"the same micro-batch gave {what} {where}, so the bits would depend on the ranks. {culprit} keeps "
@@ -125,9 +121,8 @@ def require_causal(accumulator: Accumulator, logits_of: Callable[[Tensor], Tenso
     with eval_mode(model):
         moved = measure()
     # BatchNorm sees the whole micro-batch while it trains, but no figure is measured in that mode.
-    with eval_mode(
-        nn.ModuleList(each for each in model.modules() if isinstance(each, _NormBase | _DropoutNd))
-    ):
+    stilled = [each for each in model.modules() if isinstance(each, _NormBase | _DropoutNd)]
+    with eval_mode(nn.ModuleList(stilled)):
         moved = max(moved, measure())
     if moved > ROUNDING_IN_FP32:
         raise UsageError(
@@ -167,9 +162,10 @@ class _InFp32(TorchFunctionMode):
     """Widens each bf16 argument of each operation, to tell a small leak from bf16's rounding."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(
-            Tensor, lambda x: x.float() if x.dtype == torch.bfloat16 else x, (args, kwargs)
-        )
+        def widen(tensor: Tensor) -> Tensor:
+            return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+
+        args, kwargs = tree_map_only(Tensor, widen, (args, kwargs))
         return func(*args, **kwargs or {})
 
 
@@ -184,10 +180,8 @@ def in_a_fork(work: Callable[[], T], seconds: float) -> T | None:
     The result is None if the work fails or outlasts `seconds`.
     """
     reader, writer = os.pipe()
-    with warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore", DeprecationWarning
-        )  # of other threads, which a loader's workers lack too
+    # Python warns that other threads stay behind, as they do for a DataLoader's workers.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         child = os.fork()
     if child == 0:
         try:

@@ -26,9 +26,7 @@ class Lora:
     transposed: bool  # they store [in, out], as GPT-2's do
     base: str  # where the frozen weights were found
     base_sha256: str
-    tokens: dict[str, list[int]] = field(
-        default_factory=dict
-    )  # a table's module -> the ids of its trained rows
+    tokens: dict[str, list[int]] = field(default_factory=dict)  # a table's module -> its trained rows
 
     @property
     def scale(self) -> float:
@@ -61,9 +59,8 @@ class Lora:
             if name.endswith("lora_B.weight"):  # so that training starts from the base model itself
                 return torch.zeros(shapes[name])
             generator = torch.Generator().manual_seed(seed_of(options.seed, "init", name))
-            return options.ops.normal(
-                shapes[name], 1 / math.sqrt(3 * shapes[name][1]), generator
-            )  # PEFT's variance
+            deviation = 1 / math.sqrt(3 * shapes[name][1])  # as in PEFT
+            return options.ops.normal(shapes[name], deviation, generator)
 
         return extended
 

@@ -78,11 +78,11 @@ class LoaderStepper(Stepper):
         Without `same_data`, it says nothing of the samples, which are meant to change from epoch to epoch.
         """
         recipe = self._order.recipe
+        if not same_data:
+            recipe = {name: recipe[name] for name in ("batch", "micro_batch", "seed")}
         return {
             "version": upgrade.RECORD_VERSION,
-            "recipe": recipe
-            if same_data
-            else {name: recipe[name] for name in ("batch", "micro_batch", "seed")},
+            "recipe": recipe,
             "platform": hardware.describe(self.mesh.device),
             "samples": self._feed.fingerprint(self.mesh.world) if same_data else None,
         }
@@ -94,9 +94,9 @@ class LoaderStepper(Stepper):
         if saved is None:
             self._warn(f"{where} has no record of samestep's recipe, so this run may not continue it exactly")
             return
-        recipe = (
-            saved["recipe"] if now["samples"] else {name: saved["recipe"][name] for name in now["recipe"]}
-        )
+        recipe = saved["recipe"]
+        if not now["samples"]:
+            recipe = {name: recipe[name] for name in now["recipe"]}
         require_same_recipe(recipe, now["recipe"], where)
         if not allow_changed_data and now["samples"] and saved["samples"] not in (None, now["samples"]):
             raise changed_data(where)
@@ -129,7 +129,7 @@ def require_private_names(package: str, owner: object, *names: str) -> None:
     if missing := [name for name in names if not hasattr(owner, name)]:
         raise ImportError(
             f"this version of {package} has no {missing[0]}, which samestep needs to take over the step. "
-            f"Install a version that samestep's extra allows, or upgrade samestep"
+            "Install a version that samestep's extra allows, or upgrade samestep"
         )
 
 
