@@ -294,11 +294,13 @@ def test_stochastic_weight_averaging_measures_batch_norm_on_all_samples(tmp_path
 
 
 class Parts(Classifier):
-    def on_train_epoch_end(self):
-        self.layers[0].bias.data += self.global_rank
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 1:
+            self.layers[0].bias.data += self.global_rank
 
 
-def test_ranks_that_have_parted_are_noticed(tmp_path):
+@pytest.mark.parametrize("options", [{}, {"callbacks": [], "enable_checkpointing": False}])
+def test_ranks_that_have_parted_are_noticed_and_not_saved(tmp_path, options):
     with pytest.raises(RunError, match="differs between ranks 0 and 1"):
-        in_a_group(2, fit, tmp_path, kind=Parts, max_epochs=2)
-    assert not (tmp_path / "step=4.ckpt").exists() and (tmp_path / "step=3.ckpt").exists()
+        in_a_group(2, fit, tmp_path, kind=Parts, max_epochs=1, **options)
+    assert not (tmp_path / "step=2.ckpt").exists()

@@ -270,7 +270,7 @@ def test_buffers_move_once_a_step_and_are_part_of_the_model(corpus, tmp_path):
     torch.testing.assert_close(samestep.load(moved.folder, net)[0].blocks[0][0].running_mean, expected)
 
     alone = train(tmp_path / "alone", *flags, "--ranks 1")
-    assert train(moved.folder, "--resume --ranks 3 --zero 0 --model", net).bits == alone.bits
+    assert train(moved.folder, "--resume --ranks 3 --zero 0 --recompute --model", net).bits == alone.bits
     measured = command("eval", alone.folder / "best", "--json --ranks 1 --model", net)
     assert json.loads(measured.out)["loss"] == alone.summary["val_loss"]
     assert command("audit", alone.folder, "--ranks 1 --model", net).status == 0

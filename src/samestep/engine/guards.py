@@ -94,12 +94,16 @@ def require_repeatable(mesh: Mesh, outcomes: Sequence[Outcome], culprit: str) ->
             what = "another gradient or metric"
             if outcome[0] != expected[0]:
                 what = f"a loss of {outcome[0]} for {expected[0]}"
-            where = "when it was computed again" if place else f"on rank {rank}"
+            if not place:
+                raise UsageError(
+                    f"the same micro-batch gave {what} on rank {rank}. {culprit} reads the rank or keeps state, or "
+                    "the ranks' weights or data differ. Every rank must build and change them alike"
+                )
             raise UsageError(
-                f"the same micro-batch gave {what} {where}, so the bits would depend on the ranks. {culprit} keeps "
-                "state from one call to the next, such as a counter, a generator of its own or another module's "
-                "running statistics, or it reads the rank. Draw from the global generators of torch, numpy.random "
-                "or random, and keep whatever changes in a buffer of the model"
+                f"the same micro-batch gave {what} when it was computed again, so the bits would depend on the ranks. "
+                f"{culprit} keeps state from one call to the next, such as a counter, a generator of its own or "
+                "another module's running statistics. Draw from the global generators of torch, numpy.random or "
+                "random, and keep whatever changes in a buffer of the model"
             )
 
 

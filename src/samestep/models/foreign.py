@@ -49,7 +49,7 @@ class ForeignSpec(ModelSpec):
         keep_statistics_in_fp32(model)
         if options.recompute:
             for block in self._blocks(model, "--recompute"):
-                block.forward = functools.partial(self._recomputed, model, block.forward)
+                block.forward = functools.partial(self._recomputed, model, block, block.forward)
         return model, first
 
     def _blocks(self, model: nn.Module, needed_by: str) -> list[Any]:
@@ -58,11 +58,21 @@ class ForeignSpec(ModelSpec):
             raise UsageError(f"{needed_by} works block by block; keep the model's layers in an nn.ModuleList")
         return [model.get_submodule(name) for name, each in self.skeleton.named_modules() if each in blocks]
 
-    def _recomputed(self, model: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _recomputed(
+        self, model: nn.Module, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         from torch.utils.checkpoint import checkpoint
 
+        before = {name: buffer.clone() for name, buffer in stored_buffers(block).items()}
+
+        @contextlib.contextmanager
+        def second_time() -> Iterator[None]:
+            """On copies of the buffers as the first pass found them, so that they move only once."""
+            with self.precision(model), _with_buffers(block, before):
+                yield
+
         def contexts() -> tuple[Any, Any]:
-            return contextlib.nullcontext(), self.precision(model)
+            return contextlib.nullcontext(), second_time()
 
         return checkpoint(
             functools.partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts
@@ -176,6 +186,23 @@ def stored_buffers(model: nn.Module) -> dict[str, Tensor]:
         for key, buffer in module._buffers.items()
         if buffer is not None and key not in module._non_persistent_buffers_set
     }
+
+
+@contextlib.contextmanager
+def _with_buffers(model: nn.Module, others: Mapping[str, Tensor]) -> Iterator[None]:
+    """Within the block, the model has these tensors in place of its buffers of the same names."""
+
+    def assign(buffers: Mapping[str, Tensor]) -> None:
+        for name, buffer in buffers.items():
+            owner, _, key = name.rpartition(".")
+            model.get_submodule(owner)._buffers[key] = buffer
+
+    own = stored_buffers(model)
+    assign(others)
+    try:
+        yield
+    finally:
+        assign(own)
 
 
 @contextlib.contextmanager
