@@ -164,3 +164,37 @@ def test_json_columns_as_datasets_writes_them(tmp_path):
     features = datasets.Features({"messages": datasets.List(datasets.Json())})
     datasets.Dataset.from_list([record], features=features).to_parquet(tmp_path / "a.parquet")
     assert read(tmp_path / "a.parquet") == [parse_record(record)]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[("trainable", False), ("mask", True), ("sample_weight", 0), ("labels", [True, False])],
+        *[("rejected_response", "4"), ("Complex_CoT", "1 and 2"), ("reasoning_details", [{"text": "Sum."}])],
+        *[("toolCalls", [{"name": "add"}]), ("image_path", "sum.png"), ("enable_thinking", False)],
+    ],
+)
+def test_another_spelling_of_a_part_is_no_metadata(name, value):
+    for record in (
+        {"messages": [QUESTION, ANSWER], name: value},
+        {"messages": [QUESTION, ANSWER | {name: value}]},
+    ):
+        with pytest.raises(UsageError, match=f"--fields metadata={name.lower()}"):
+            parse_record(record)
+        assert parse_record(record, [("metadata", name.lower())]).replies == [1]
+
+
+def test_a_reply_that_is_labelled_false_is_not_passed_over():
+    with pytest.raises(UsageError, match="the label of message 2"):
+        parse_record({"messages": [QUESTION, ANSWER | {"label": False}]})
+
+
+def test_fields_that_only_sound_like_parts_are_metadata():
+    fields = {
+        "image_id": "7",
+        "chosen_model": "x",
+        "reasoning_tokens": 9,
+        "labels": ["sums"],
+        "sample_weight": 1,
+    }
+    assert parse_record(PAIR | fields | {"is_reasoning": True}).metadata == {*fields, "is_reasoning"}

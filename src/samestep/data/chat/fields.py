@@ -1,6 +1,8 @@
 """The names of a record's fields: what each one means, and `--fields`, which gives a column another name."""
 
+import functools
 import json
+import re
 import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -22,6 +24,16 @@ NAMES = (
 _PROMPTS = ("prompt", "question", "query", "problem", "instruction", "input", "inputs", "user", "human")
 _COMPLETIONS = ("completion", "response", "solution", "answer", "output", "targets", "target", "assistant")
 _MESSAGES = ("conversation", "dialog", "dialogue", "chat", "turns")
+# Tools spell these in many ways, so a field that has no known name is judged by the words in its name.
+WHAT_TO_LEARN = "what to learn"
+_ANY = r"(.*[ _-])?"
+_NO_METADATA = {
+    WHAT_TO_LEARN: rf"{_ANY}(weights?|masks?|trainable|labels)",
+    "a preference": rf"{_ANY}(chosen|rejected|preferred)([ _-](response|answer|output))?",
+    "reasoning": rf"{_ANY}(reasoning|thinking|thoughts?|think|cot)([ _-](details|text|trace|effort))?",
+    "a tool call": r"(tool|function)[ _-]?(calls?|use)",
+    "an image or a recording": r"(image|img|audio|video)s?[ _-]?(paths?|urls?|files?|bytes|base64|data)",
+}
 
 
 class RepeatedName(UsageError):
@@ -30,6 +42,12 @@ class RepeatedName(UsageError):
 
 def folded(name: str) -> str:
     return name.strip().casefold()
+
+
+@functools.lru_cache(maxsize=1024)
+def suspected_meaning(name: str) -> str | None:
+    """What a field that nothing has used probably holds, if by its name it is no plain metadata."""
+    return next((meaning for meaning, words in _NO_METADATA.items() if re.fullmatch(words, name)), None)
 
 
 def is_conversation(record: Any) -> bool:

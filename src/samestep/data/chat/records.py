@@ -1,11 +1,21 @@
 """From a record to a `Conversation`. Each field is used, or is metadata, or is the cause of an error."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from samestep.data.chat.conversation import Conversation, Message
-from samestep.data.chat.fields import PREFERENCES, REASONING, by_name, renamed, shown, suggestion
+from samestep.data.chat.fields import (
+    METADATA,
+    PREFERENCES,
+    REASONING,
+    WHAT_TO_LEARN,
+    by_name,
+    renamed,
+    shown,
+    suggestion,
+    suspected_meaning,
+)
 from samestep.data.chat.messages import MEDIA, ROLES, decoded, parse_message, text, truth_of, weight_of
 from samestep.errors import UsageError
 
@@ -34,7 +44,7 @@ def parse_record(record: Any, mapping: Sequence[tuple[str, str]] = ()) -> Conver
     _take_reasoning(fields, messages)
     _take_system(fields, messages)
     tools, options = _take_tools(fields), _take_options(fields)
-    _refuse_leftovers(fields, messages)
+    _refuse_leftovers(fields, messages, aside={column for name, column in mapping if name == METADATA})
     if not wanted:
         messages = [replace(message, counts=False) for message in messages]
     metadata = frozenset(filter(None, {*fields, *aside}))
@@ -175,19 +185,46 @@ def _take_options(fields: dict[str, Any]) -> Mapping[str, Any]:
     return options
 
 
-def _refuse_leftovers(fields: Mapping[str, Any], messages: Sequence[Message]) -> None:
+def _refuse_leftovers(fields: Mapping[str, Any], messages: Sequence[Message], aside: Container[str]) -> None:
+    """Refuse the unused fields of a record and of its messages, unless they are plain metadata."""
+    for name in filter(fields.__contains__, _PARTS):
+        if _adds_words(fields[name], name, messages):
+            raise UsageError(
+                f"the record's {name} would not reach the model, since its shape has no place for it. Move it into "
+                f"a message, or name the columns with --fields instruction=A input=B output=C{_if_metadata(name)}"
+            )
+    for number, unused in enumerate([fields, *(message.extra for message in messages)]):
+        owner = f"message {number}" if number else "the record"
+        for name, value in unused.items():
+            if name not in aside and (meaning := _meaning(name, value, messages)):
+                raise UsageError(
+                    f"the {name} of {owner} seems to give {meaning}, but samestep reads no field of that name. "
+                    "Rename it to weight, reasoning or tool_calls, or move it into chat_template_kwargs"
+                    f"{_if_metadata(name)}"
+                )
+
+
+def _meaning(name: str, value: Any, messages: Sequence[Message]) -> str | None:
+    """How an unused field would probably have changed the training, if at all."""
+    if name == "label":  # of a message; a record's own has been read
+        return WHAT_TO_LEARN if truth_of(value) is False else None
+    meaning = suspected_meaning(name)
+    if meaning == WHAT_TO_LEARN:
+        marks = [truth_of(each) for each in (value if isinstance(value, list) else [value])]
+        return meaning if False in marks or (True in marks and "mask" in name) else None
+    if meaning and name == "enable_thinking":
+        return "an option of the template"
+    return meaning if meaning and _adds_words(value, name, messages) else None
+
+
+def _adds_words(value: Any, name: str, messages: Sequence[Message]) -> bool:
     """Many data sets repeat a message in a column of its own, and such a copy is metadata."""
     said = [each for message in messages for each in (message.content, message.reasoning)]
-    for name in filter(fields.__contains__, _PARTS):
-        for words in filter(_says_something, _strings(fields.get(name))):
-            pieces = text(words, name).replace("<think>", "").split("</think>")
-            if words not in ROLES and not all(
-                any(piece.strip() in each for each in said) for piece in pieces
-            ):
-                raise UsageError(
-                    f"the record's {name} would not reach the model, since its shape has no place for it. Move it into "
-                    f"a message, or name the columns with --fields instruction=A input=B output=C{_if_metadata(name)}"
-                )
+    for words in filter(_says_something, _strings(value)):
+        pieces = text(words, name).replace("<think>", "").split("</think>")
+        if words not in ROLES and not all(any(piece.strip() in each for each in said) for piece in pieces):
+            return True
+    return False
 
 
 def _says_something(value: Any) -> bool:
