@@ -14,13 +14,15 @@ import plain_gpt
 import torch
 from torch import Tensor, nn
 
+from samestep.config.request import Request
 from samestep.mesh import hardware
 from samestep.mesh.launch import launch
 from samestep.mesh.mesh import Mesh, connect
 from samestep.models.transformer import Transformer
 from samestep.ops.cpu import CpuOps
 from samestep.run.job import connect_for
-from samestep.run.spec import Request, RunSpec, resolve_run
+from samestep.run.plan import resolve_run
+from samestep.run.spec import RunSpec
 from samestep.run.trainer import Trainer
 
 PRODUCT_SHAPE, PRODUCTS = (1024, 1024, 1024), 40

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from run import FP32, MEDIUM, SMALL, over, race
 
+from samestep.config.request import Request
 from samestep.generate.batch import generate
 from samestep.generate.config import SamplingConfig
 from samestep.generate.text import TextGenerator
@@ -27,7 +28,7 @@ from samestep.hf.locate import find_model
 from samestep.mesh import hardware
 from samestep.ops.cpu import library, products, vocabulary
 from samestep.run.job import connect_for
-from samestep.run.spec import Request, resolve_run
+from samestep.run.plan import resolve_run
 from samestep.run.trainer import Trainer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"

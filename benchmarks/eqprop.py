@@ -17,6 +17,7 @@ import torch
 
 from samestep.checkpoint.saved import open_model
 from samestep.config.file import read_config
+from samestep.config.request import Request
 from samestep.data.micro_batches import MicroBatch
 from samestep.engine.tensors import to_device
 from samestep.eqprop.config import EqpropConfig
@@ -25,7 +26,7 @@ from samestep.eqprop.transformer.objective import TransformerObjective
 from samestep.errors import SamestepError
 from samestep.mesh import hardware
 from samestep.mesh.mesh import Mesh
-from samestep.run.spec import Request, resolve_run
+from samestep.run.plan import resolve_run
 from samestep.run.trainer import Trainer
 
 RECIPE = Path(__file__).parents[1] / "examples" / "eqprop-reference.toml"
@@ -36,7 +37,7 @@ ORACLE |= {"damping": 0.5, "memory": 10, "t2sel": 1000}
 
 
 def config_in(path: Path) -> EqpropConfig:
-    flags = read_config(path)
+    flags = read_config(path).settings
     return EqpropConfig(
         **{each.name: flags[each.name] for each in fields(EqpropConfig) if each.name in flags}
     )

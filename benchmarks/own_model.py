@@ -14,9 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from samestep.config.request import Request
 from samestep.mesh.launch import launch
 from samestep.run.job import connect_for
-from samestep.run.spec import Request, RunSpec, resolve_run
+from samestep.run.plan import resolve_run
+from samestep.run.spec import RunSpec
 from samestep.run.trainer import Trainer
 
 VOCAB, SEQ, BATCH, RANKS = 50257, 256, 8, 2

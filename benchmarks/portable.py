@@ -20,8 +20,10 @@ import plain_gpt
 import torch
 
 from samestep.config.presets import PRESETS
+from samestep.config.request import Request
 from samestep.run.job import connect_for
-from samestep.run.spec import Request, RunSpec, resolve_run
+from samestep.run.plan import resolve_run
+from samestep.run.spec import RunSpec
 from samestep.run.trainer import Trainer
 
 PORTABLE = {"ops": "portable", "compile": True}

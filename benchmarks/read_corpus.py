@@ -66,8 +66,9 @@ def start(path: Path, tokenizer: str, cache: Path) -> dict:
 def mixture_cost(folder: Path) -> tuple[float, float]:
     """Seconds for a step's rows from 100 sources, and for a whole step of `small` on one rank."""
     from samestep.config.presets import PRESETS
+    from samestep.config.request import Request
     from samestep.run.job import connect_for
-    from samestep.run.spec import Request, resolve_run
+    from samestep.run.plan import resolve_run
     from samestep.run.trainer import Trainer
 
     os.environ["SAMESTEP_CACHE"] = str(folder / "cache")
@@ -79,8 +80,8 @@ def mixture_cost(folder: Path) -> tuple[float, float]:
     spec = resolve_run(Request(flags, PRESETS["small"]))
     dataset, steps, began = spec.dataset(), spec.config.step.steps, time.process_time()
     for step in range(1, steps + 1):
-        for first in range(0, dataset.batch, spec.micro_batch):
-            dataset.rows(step, first, min(first + spec.micro_batch, dataset.batch))
+        for first in range(0, spec.config.step.sequences, spec.micro_batch):
+            dataset.rows(step, first, min(first + spec.micro_batch, spec.config.step.sequences))
     rows, times = (time.process_time() - began) / steps, []
     with connect_for(spec) as mesh:
         trainer = Trainer(spec, mesh)

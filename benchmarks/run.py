@@ -24,8 +24,9 @@ import torch
 from contenders import PRODUCT_SHAPE, PRODUCTS
 
 from samestep.config.presets import PRESETS
+from samestep.config.request import Request
 from samestep.mesh import hardware
-from samestep.run.spec import Request, resolve_run
+from samestep.run.plan import resolve_run
 
 HERE = Path(__file__).parent
 SMALL = PRESETS["small"] | {"tokenizer": "char", "ranks": 2}

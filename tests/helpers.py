@@ -50,6 +50,7 @@ class Command:
             os.dup2(stream.fileno(), number)
         sys.stdout, sys.stderr = (open(n, "w", encoding="utf-8", closefd=False) for n in (1, 2))  # noqa: SIM115
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # which nohup would have us ignore
         os.environ.update(env)
         if cwd:
             os.chdir(cwd)

@@ -35,6 +35,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def flag_words(name: str, value: Any) -> list[str]:
+    """Spell a flag and its value as on a command line."""
+    if isinstance(value, bool):
+        return [flag(name if value else f"no_{name}")]
+    return [flag(name), *map(str, value if isinstance(value, list | tuple) else [value])]
+
+
 def require(config: object, names: Iterable[str], holds: Callable[[Any], bool], wanted: str) -> None:
     """Refuse any of these fields of `config` that is set and is not as wanted."""
     for name in names:

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from samestep.data.batches import Shuffle, Windows
-from samestep.data.mixture import Interleave, Mixture, Phase
+from samestep.data.mixture import DataPhase, Interleave, Mixture
 from samestep.mesh.tree import split_evenly
 
 
@@ -36,7 +36,7 @@ def test_every_stretch_has_its_shares(weights, periods):
 
 def test_each_epoch_has_its_own_order_on_any_layout():
     def order(ranks, seed=0):
-        mixtures = [Mixture([Phase(0, [source(0, 22)], [3])], 6, seed) for _ in range(ranks)]
+        mixtures = [Mixture([DataPhase(0, [source(0, 22)], [3], 6, seed)]) for _ in range(ranks)]
         shares = list(zip(mixtures, split_evenly(6, ranks), strict=True))
         steps = [mixture.rows(step, *run) for step in range(1, 12) for mixture, run in shares]
         return np.concatenate(steps)[:, 0].reshape(3, 22).tolist()
@@ -50,10 +50,10 @@ def test_each_epoch_has_its_own_order_on_any_layout():
 
 def test_a_source_keeps_its_place_when_the_mixture_changes():
     a, b, c = source(0, 20), source(100, 30), source(200, 10)
-    first = Phase(0, [a, b], [1, 1])
-    mixture = Mixture([first, Phase(5, [c, b, a], [1, 2, 1])], 4, 0)
+    first = DataPhase(0, [a, b], [1, 1], 4, 0)
+    mixture = Mixture([first, DataPhase(5, [c, b, a], [1, 2, 1], 4, 0)])
     seen = firsts(mixture, range(1, 16), 4)
     assert sorted(seen) == [*range(20), *range(100, 130), *range(200, 210)]
     assert mixture.epochs(15) == [1, 1, 1]
-    unchanged = Mixture([Phase(0, [a, b], [2, 3]), Phase(3, [a, b], [2, 3])], 4, 0)
-    assert firsts(unchanged, range(1, 30), 4) == firsts(Mixture(unchanged.phases[:1], 4, 0), range(1, 30), 4)
+    unchanged = Mixture([DataPhase(0, [a, b], [2, 3], 4, 0), DataPhase(3, [a, b], [2, 3], 4, 0)])
+    assert firsts(unchanged, range(1, 30), 4) == firsts(Mixture(unchanged.phases[:1]), range(1, 30), 4)

@@ -5,11 +5,12 @@ import torch
 from gpu_stand_ins import CudaError, Stream, standing_in
 from gpus import cuda_ops
 
+from samestep.config.request import Request
 from samestep.engine.graphs import Graph, GraphedMicroBatches
 from samestep.mesh.mesh import Mesh
 from samestep.ops.reference import Ops
 from samestep.run import assemble
-from samestep.run.spec import Request, resolve_run
+from samestep.run.plan import resolve_run
 from samestep.run.trainer import Trainer
 
 # Five micro-batches fill the four streams, and leave one over.

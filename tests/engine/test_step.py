@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from reference import hugging_face
 
+from samestep.config.request import Request
 from samestep.data.batches import Windows
 from samestep.engine.objective import Objective
 from samestep.engine.weights import full_tensors
@@ -16,7 +17,7 @@ from samestep.mesh.launch import launch
 from samestep.mesh.mesh import Mesh, connect
 from samestep.optim.config import OptimConfig
 from samestep.optim.schedule import learning_rate
-from samestep.run.spec import Request, resolve_run
+from samestep.run.plan import resolve_run
 from samestep.run.trainer import Trainer
 
 SHAPE = {"dim": 32, "heads": 4, "layers": 2, "ffn": 48, "seq": 16, "bf16": False, "steps": 8, "warmup": 2}
@@ -37,7 +38,7 @@ def on_ranks(ranks, spec, work):
 
 
 def whole_batch_loss(model, trainer, step):
-    rows = torch.from_numpy(trainer.batches.mixture.rows(step, 0, trainer.batches.mixture.batch))
+    rows = torch.from_numpy(trainer.batches.mixture.rows(step, 0, trainer.batches.batch))
     return F.cross_entropy(model(rows[:, :-1]).logits.flatten(0, 1), rows[:, 1:].flatten())
 
 

@@ -118,7 +118,9 @@ def run_branching(zero, shared_memory=True, prepare=lambda model: None):
         result = prepare(model)
         optimizer = OptimConfig("sgd", wd=0, clip=0).resolved(2, 40, False)
         settings = {"optimizer": optimizer, "seed": 0}
-        engine = Engine(sharded, Backprop(model), TokenBatches(Random(), 1), ops=Ops(), **settings)
+        engine = Engine(
+            sharded, Backprop(model), TokenBatches(Random(), Random.batch, 1), ops=Ops(), **settings
+        )
         with torch.enable_grad():
             engine.step(1, 0.5), engine.step(2, 0.5)
         return {name: tensor.clone() for name, tensor in engine.full_weights()}, result

@@ -20,9 +20,10 @@ from models.support import (
 )
 
 import samestep
+from samestep.config.request import Request
 from samestep.errors import UsageError
 from samestep.hf.locate import find_model
-from samestep.run.spec import Request, resolve_run
+from samestep.run.plan import resolve_run
 
 SHORT = "--batch 4 --micro-batch 2 --steps 3 --lr 0.01 --no-bf16 --val-tokens 0"
 IDS = torch.tensor([[1, 40, 41, END, 1, 300, 77, END]])

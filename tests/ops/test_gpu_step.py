@@ -4,10 +4,11 @@ import pytest
 import torch
 from gpus import DEVICE, cuda_ops
 
+from samestep.config.request import Request
 from samestep.mesh.mesh import Mesh
 from samestep.ops.reference import Ops
 from samestep.run import assemble
-from samestep.run.spec import Request, resolve_run
+from samestep.run.plan import resolve_run
 from samestep.run.trainer import Trainer
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="tests/test_cuda.py runs the real thing")

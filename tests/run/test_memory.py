@@ -3,10 +3,11 @@
 import pytest
 from helpers import TINY, command
 
+from samestep.config.request import Request
 from samestep.mesh import limits
 from samestep.mesh.mesh import Mesh
 from samestep.run.memory import estimate
-from samestep.run.spec import Request, resolve_run
+from samestep.run.plan import resolve_run
 from samestep.run.trainer import Trainer
 
 TWENTY_BILLION = (

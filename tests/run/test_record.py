@@ -5,10 +5,6 @@ import tomllib
 
 import pytest
 from helpers import TINY, Command, command, train
-from hypothesis import given
-from hypothesis import strategies as st
-
-from samestep.config.record import phase_at, record_change
 
 
 @pytest.fixture(scope="module")
@@ -38,17 +34,6 @@ def test_an_extended_run_replays_from_its_config(tmp_path, corpus):
     # A flag holds from the first step.
     other = train(tmp_path / "other", "--config", config, "--steps 6 --threads 1")
     assert other.summary["recipe"]["earlier"] == [] and other.bits[2][:5] == run.bits[2][:5]
-
-
-@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 2), st.integers(0, 2)), max_size=6))
-def test_a_record_gives_the_values_that_each_step_had(changes):
-    now, phases, truth = {"a": 0, "b": 0}, (), [{"a": 0, "b": 0} for _ in range(12)]
-    for step, a, b in changes:
-        after = {"a": a, "b": b}
-        for values in truth[step + 1 :]:
-            values.update({name: after[name] for name in after if after[name] != now[name]})
-        phases, now = record_change(phases, now, after, step), after
-    assert [now | phase_at(phases, step) for step in range(1, 12)] == truth[1:]
 
 
 def test_ranks_that_see_other_weights_at_one_path_are_stopped(tmp_path, corpus, models):

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from samestep import UsageError
+from samestep.config.request import Request
 from samestep.errors import RunError
 from samestep.ops.cpu import CpuOps
 from samestep.run import self_test, self_test_steps
-from samestep.run.spec import Request, resolve_run
+from samestep.run.plan import resolve_run
 from samestep.run.trainer import Trainer
 
 DEFAULT = {"ops": "tuned", "compile": True, "graphs": True, "bf16": False, "flash": False, "head_dim": 8}

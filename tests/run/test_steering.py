@@ -170,9 +170,11 @@ def test_a_changed_branch_has_one_hash_and_replays_without_its_parent(
 def test_what_a_branch_cannot_replay_is_refused(parent, corpus, tmp_path):
     for flags, message in [
         ("--dim 64", "--dim was 32, now 64"),
-        ("--seed 1", "--seed was 0"),
+        ("--optimizer sgd", "--optimizer was adamw, now sgd"),
+        ("--no-tie", "--tie was True"),
         ("--tokenizer byte", "tokenizer has changed"),
-        ("--steps 3", "past the 3 steps"),
+        ("--steps 3", "give --steps above 4"),
+        ("--steps 4 --lr 1e-3", "give --steps above 4"),
         ("--skip-steps 4", "has taken step 4 already"),
     ]:
         assert message in refused("--from", at(parent, 4), flags, "--out", tmp_path / "run")

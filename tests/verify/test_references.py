@@ -7,12 +7,14 @@ import torch
 from helpers import TINY
 
 from samestep.cli.flags import Sources, parse_training
+from samestep.config.request import Request
 from samestep.engine.reducer import Reducer
 from samestep.mesh.partition import BLOCK
 from samestep.ops.cpu import CpuOps, CrossEntropy, Embedding, attention, block, layers, products
 from samestep.optim import lamb, muon
 from samestep.optim.update import Update
-from samestep.run.spec import Request, RunSpec, resolve_run
+from samestep.run.plan import resolve_run
+from samestep.run.spec import RunSpec
 from samestep.verify import lockstep
 from samestep.verify.fingerprint import hash_of, sketch_of
 from samestep.verify.trial import run_rank
@@ -21,7 +23,7 @@ from samestep.verify.trial import run_rank
 def follow(corpus, flags):
     """How the plain loop compares with one process."""
     _, given, base = parse_training(Sources, [str(corpus), *f"{TINY} --ranks 1 {flags}".split()], "verify")
-    spec = resolve_run(Request(given, base))
+    spec = resolve_run(Request(given, base.settings))
     return run_rank(spec, spec.config.step.steps, None, followed=True).agreement
 
 

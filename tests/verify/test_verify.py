@@ -12,13 +12,14 @@ import torch._dynamo
 from helpers import TINY, command, train
 
 from samestep.cli.flags import Sources, parse_training
+from samestep.config.request import Request
 from samestep.engine import noise
 from samestep.engine.reducer import Reducer
 from samestep.errors import UsageError
 from samestep.mesh import hardware
 from samestep.optim import adamw
 from samestep.run import assemble, memory
-from samestep.run.spec import Request, resolve_run
+from samestep.run.plan import resolve_run
 from samestep.run.trainer import Trainer
 from samestep.verify import layouts
 from samestep.verify.config import Fault, steps_to_run
@@ -41,7 +42,7 @@ def verify(*args, status=0):
 
 def plan_of(corpus, flags):
     _, given, base = parse_training(Sources, [str(corpus), *f"{SMALL} {flags}".split()], "verify")
-    return resolve_run(Request(given, base))
+    return resolve_run(Request(given, base.settings))
 
 
 def briefly(corpus, flags="", fault=None):

@@ -13,6 +13,7 @@ from samestep import files
 from samestep.checkpoint.tensor_file import TensorFile
 from samestep.errors import NewerFormat, RunError
 from samestep.mesh.shard import Shard
+from samestep.upgrade import run as upgrade
 
 FORMAT = 2
 MANIFEST = "manifest.json"
@@ -109,20 +110,10 @@ def read_manifest(path: Path) -> Manifest:
             )
         if any(Path(name).name != name for name in contents["files"]):
             raise Damaged(f"{MANIFEST} names a file outside its folder")
-        manifest = Manifest(path, contents)
+        manifest = Manifest(path, upgrade.facts(contents))
         manifest.check_coverage()
         return manifest
     except NewerFormat:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Damaged(f"{MANIFEST} cannot be read: {error}") from error
-
-
-def newest_readable(folder: Path) -> Manifest | None:
-    """Without hashing the tensors: enough to learn what a run is."""
-    for path in complete(folder):
-        try:
-            return read_manifest(path)
-        except Damaged:
-            continue
-    return None

@@ -14,6 +14,7 @@ from samestep.checkpoint.manifest import seal
 from samestep.checkpoint.tensor_file import TensorFile, bytes_of, header_for
 from samestep.errors import NewerFormat, RunError, UsageError
 from samestep.mesh.hardware import one_thread
+from samestep.upgrade import run as upgrade
 
 FORMAT = 2
 KEPT_BASE = "base.safetensors"  # in a LoRA run's folder: its copy of a base that another run could replace
@@ -120,4 +121,4 @@ def _header(file: TensorFile) -> tuple[dict[str, Any], str]:
     texts = {name: text for name, text in file.metadata.items() if name not in ("format", "samestep")}
     if "sha256" in facts and facts["sha256"] != _header_sha256(facts, texts):
         raise UsageError(f"{file.path} is damaged: its header does not match its hash. Restore it")
-    return facts, tokenizer
+    return upgrade.facts(facts), tokenizer

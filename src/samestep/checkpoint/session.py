@@ -125,6 +125,8 @@ def load_engine(engine: Engine, manifest: Manifest, updates: Mapping[str, int]) 
         if by_muon != {tensors[place].name for place in update.optimizers[0].tensors}:
             engine.update = Update(update.config, update.held, lambda name: name not in by_muon)
     mine = engine.state(engine.partition.updated(engine.mesh.rank))
+    if update.config.optimizer == "sgd" and all(kind != "momentum" for kind, _, _ in manifest.index()):
+        mine.pop("momentum", None)  # a branch has turned it on, so it starts at zero
     engine.mesh.world.together(lambda: store.load(manifest, mine))
     engine.weights.publish()
     engine.update.counts = [updates[tensor.name] for tensor in tensors]

@@ -34,7 +34,7 @@ from samestep.checkpoint.tensor_file import bytes_of, header_for
 from samestep.engine.tensors import as_bytes
 from samestep.errors import RunError
 from samestep.mesh.axis import Axis
-from samestep.mesh.shard import Shard
+from samestep.mesh.shard import Shard, join
 
 State = Mapping[str, Sequence[tuple[Shard, Tensor]]]  # kind of tensor -> flat shards
 
@@ -276,8 +276,14 @@ def load(manifest: Manifest, state: State) -> None:
     """Fill these shards, reading only the runs of the files that overlap them."""
     for kind, shards in state.items():
         for shard, values in shards:
-            if manifest.tensor(shard.name) != Shard(shard.name, shard.full_shape, shard.dim, shard.slices):
+            stored = manifest.tensor(shard.name)
+            if stored is None or stored.full_shape != shard.full_shape:
                 raise RunError(f"{manifest.path} has no tensor {shard.name} of shape {shard.full_shape}")
+            if (stored.dim, stored.slices) != (shard.dim, shard.slices):  # a branch has changed --slices
+                pieces = [(piece, values.new_empty(piece.numel)) for piece in stored.all_slices()]
+                load(manifest, {kind: pieces})
+                values.copy_(shard.take(join(pieces)))
+                continue
             (start, stop), filled = shard.span, 0
             for first, last, name, key in manifest.index().get((kind, shard.name, shard.slice), ()):
                 low, high = max(start, first), min(stop, last)

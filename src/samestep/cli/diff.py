@@ -51,6 +51,10 @@ def _lines(label: str, texts: list[str]) -> None:
         console.say(f"{'' if index else label:10}" + text.replace("\n", "\\n"))
 
 
+def _shown(value: object) -> object:
+    return "unset" if value is None else value
+
+
 def _tensors(diff: "Diff") -> list[str]:
     texts = [f"equal at step {', '.join(map(str, diff.equal_checkpoints))}"] if diff.equal_checkpoints else []
     if gap := diff.tensor:
@@ -68,7 +72,7 @@ def _show(diff: "Diff") -> None:
     _lines("runs", [" | ".join(diff.runs)])
     _lines("steps", [" | ".join(map(str, diff.steps))])
     recipe = [
-        f"another {name}" if name in FINGERPRINTS else f"{flag(name)} {a} | {b}"
+        f"another {name}" if name in FINGERPRINTS else f"{flag(name)} {_shown(a)} | {_shown(b)}"
         for name, (a, b) in diff.recipe.items()
     ]
     _lines("recipe", recipe or ["no difference"])

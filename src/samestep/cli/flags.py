@@ -9,9 +9,9 @@ from typing import Annotated, Any, TypeVar
 import tyro
 
 from samestep.cli.parse import parse
-from samestep.config.file import ALIASES, TYPES, read_config
+from samestep.config.file import ALIASES, TYPES, ConfigFile, read_config
 from samestep.config.flags import SECTIONS, Settings
-from samestep.config.overlay import overlay
+from samestep.config.origins import Flags, Origin
 from samestep.config.presets import PRESETS
 from samestep.data.tokenizer import looks_like_tokenizer
 from samestep.errors import UsageError
@@ -43,8 +43,8 @@ def _name(argument: str) -> str:
     return argument[2:].partition("=")[0].replace("-", "_")
 
 
-def parse_training(own: type[T], argv: Sequence[str], command: str) -> tuple[T, Settings, Settings]:
-    """The command's own options, the training flags that were given, and those of --preset and --config."""
+def parse_training(own: type[T], argv: Sequence[str], command: str) -> tuple[T, Settings, ConfigFile]:
+    """Return the command's own options, the training flags that were given, and those of --preset and --config."""
     argv = [
         f"--{ALIASES[_name(each)].replace('_', '-')}{each[2 + len(_name(each)) :]}"
         if each.startswith("--") and _name(each) in ALIASES
@@ -71,10 +71,11 @@ def parse_training(own: type[T], argv: Sequence[str], command: str) -> tuple[T, 
         flags["corpus"] = (*inputs, *flags.get("corpus", ()))
     if options.preset and options.preset not in PRESETS:
         raise UsageError(f"there is no preset {options.preset!r}; choose from {', '.join(PRESETS)}")
-    base = PRESETS.get(options.preset, {})
-    if options.config:
-        base = overlay(base, read_config(options.config))
-    return options, flags, base
+    file = read_config(options.config) if options.config else ConfigFile()
+    base = Flags.of(PRESETS.get(options.preset, {}), Origin.FILE).overlay(
+        Flags.of(file.settings, Origin.FILE)
+    )
+    return options, flags, ConfigFile(base.values, file.record)
 
 
 def _common_flags(own: type[Sources]) -> type:

@@ -13,7 +13,6 @@ from samestep.cli.parse import parse
 from samestep.data.formats import is_report
 from samestep.errors import UsageError
 from samestep.report import charts, experiment, page
-from samestep.run.history import read_run
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,14 @@ def _check_free(path: Path, flag: str) -> None:
         raise UsageError(f"{path} exists and is not a report; name another file with {flag}")
 
 
+def _read_run(folder: Path) -> experiment.Run:
+    from samestep.run.stored import StoredRun  # late, since it loads torch
+
+    run = StoredRun(folder, console.warn)
+    name = console.printable(str(folder))
+    return experiment.Run(name, run.rows, run.final_summary, run.recipe, run.config_if_any.record.branched_at)
+
+
 def main(argv: Sequence[str]) -> int:
     options = parse(Options, argv, "report")
     if not options.runs:
@@ -51,10 +58,7 @@ def main(argv: Sequence[str]) -> int:
             _check_free(path, flag)
             if (first := flags.setdefault(path.resolve(), flag)) != flag:
                 raise UsageError(f"{first} and {flag} both name {path}; give each its own file")
-    runs = [
-        read_run(folder, console.printable(str(folder)), console.warn)
-        for folder in dict.fromkeys(options.runs)
-    ]
+    runs = [_read_run(folder) for folder in dict.fromkeys(options.runs)]
     outputs = {options.out: page.render(runs, options.x).encode(errors="replace")}
     if options.png and not any(run.rows for run in runs):
         raise UsageError("no step has been logged yet, so --png has nothing to draw; try again later")

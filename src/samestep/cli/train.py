@@ -22,7 +22,7 @@ class Options(Sources):
     resume: bool = False
     """Continue the run in --out, or start it if there is none. Flags left out keep their stored values."""
     parent: Annotated[Path | None, tyro.conf.arg(name="from", metavar="CHECKPOINT")] = None
-    """Branch off: go on from this checkpoint as a new run. Flags may change the schedule, data or length."""
+    """Branch off: go on from this checkpoint as a new run. Flags may change all but the model's shape and optimizer."""
     stop_after: int | None = None
     """Save and stop after this step, with the schedule unchanged."""
     dry_run: bool = False
@@ -40,22 +40,24 @@ def main(argv: Sequence[str]) -> int:
 
     with permanent_imports():
         from samestep.cli import display
+        from samestep.config.request import Request
         from samestep.mesh import hardware, slurm
         from samestep.mesh.rendezvous import current_job
         from samestep.run import job, run_folder
+        from samestep.run.plan import resolve_run
         from samestep.run.self_test import resolve_tested
         from samestep.run.sinks import Listeners, sinks_for
-        from samestep.run.spec import Request, resolve_run
 
     console.outlive_readers()
     slurm.adopt_tasks()
-    lacks_gpus = (base | flags).get("device") == "cuda" and not hardware.workers("cuda")
+    lacks_gpus = (base.settings | flags).get("device") == "cuda" and not hardware.workers("cuda")
     if options.dry_run and (options.gpu_memory or lacks_gpus):
         hardware.imagine_gpus((options.gpu_memory or 80) * 1e9)
     place = current_job()
     begun = run_folder.begun_by(place.launcher, options.out) if place and place.restarts else None
     out = begun or options.out or run_folder.default_folder(options.resume)
-    request = Request(flags, base, out, options.resume or bool(begun), options.stop_after, options.parent)
+    resume = options.resume or bool(begun)
+    request = Request(flags, base.settings, out, resume, options.stop_after, options.parent, base.record)
     first = place is None or place.rank == 0
     resolve = resolve_run if options.dry_run else resolve_tested
     spec = resolve(request, console.note, console.warn) if first else resolve(request)

@@ -11,6 +11,7 @@ from samestep.cli import console
 from samestep.cli.flags import Sources, parse_training
 from samestep.cli.imports import permanent_imports
 from samestep.cli.verdict import say_json
+from samestep.config.file import Record
 from samestep.errors import EXIT_STATUS, UsageError, require
 from samestep.verify.config import CLASSIC, Fault, steps_to_run
 
@@ -41,14 +42,19 @@ def main(argv: Sequence[str]) -> int:
     require(options, ("stop_after",), lambda value: value >= 1, "at least 1")
 
     with permanent_imports():
+        from samestep.config.request import Request
         from samestep.mesh.rendezvous import current_job
-        from samestep.run.spec import Request, resolve_run
+        from samestep.run.plan import resolve_run
         from samestep.verify.suite import Suite
 
     if current_job():
         raise UsageError("verify starts its own ranks; run it without torchrun, or unset RANK and WORLD_SIZE")
     classic = not (flags or options.preset or options.config)
-    spec = resolve_run(Request(flags, CLASSIC if classic else base), console.note, console.warn)
+    if base.record.earlier:
+        console.note("this config has several phases; verify takes the last one's recipe from step 1")
+    record = Record(derived=base.record.derived)
+    request = Request(flags, CLASSIC if classic else base.settings, record=record)
+    spec = resolve_run(request, console.note, console.warn)
     steps = steps_to_run(spec.config.step.steps, options.stop_after)
     suite = Suite(spec, steps, options.inject, every_layout=not classic)
     if options.json:

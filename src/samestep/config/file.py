@@ -6,23 +6,40 @@ import tomllib
 import types
 import typing
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import tomli_w
 
 from samestep.config.flags import SECTIONS, Settings, TrainConfig
-from samestep.config.record import Phase
 from samestep.data.decode import read_text
 from samestep.errors import NewerFormat, UsageError, flag
-from samestep.models.kinds import OWN_SECTIONS
+from samestep.upgrade import run as upgrade
 
 FORMAT = 2
 UNSET: dict[str, Any] = {}  # in a phase, for a flag that had no value then, since TOML has no null
 ALIASES = {"lr": "max_lr"}
 TYPES = {name: hint for cls in SECTIONS.values() for name, hint in typing.get_type_hints(cls).items()}
 WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text in quotes"}
+
+
+@dataclass(frozen=True)
+class Record:
+    """What a run's config.toml holds beside the flags of its last phase."""
+
+    earlier: tuple[Settings, ...] = ()  # the other phases, as `samestep/earlier.py` describes
+    derived: tuple[str, ...] = ()  # the flags that were worked out from others, and follow them
+    corpus_sha256: tuple[str, ...] = ()  # the fingerprint of each corpus that the run reads, in turn
+    init_sha256: str | None = None  # of the weights that --init named
+    branched_at: int = 0  # the step of the checkpoint that --from named
+    corrected_at: int = 0  # up to this step an earlier release read other ids, so no replay can follow it
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    settings: Settings = field(default_factory=dict)
+    record: Record = field(default_factory=Record)
 
 
 def _converted(value: Any, hint: Any) -> Any:
@@ -59,48 +76,37 @@ def _entries(document: Mapping[str, Any], path: Path) -> Iterator[tuple[str, Any
             raise UsageError(f"{path}: unknown section [{key}]; the sections are {', '.join(SECTIONS)}")
 
 
-def read_config(path: Path) -> Settings:
+def read_config(path: Path) -> ConfigFile:
     try:
         document = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from error
-    written_by_a_run = "format" in document
-    if (found := document.pop("format", FORMAT)) not in range(1, FORMAT + 1):
+    found = document.get("format", FORMAT)
+    if found not in range(1, FORMAT + 1):
         raise NewerFormat(
             f"{path} has format {found!r}, and this samestep reads up to {FORMAT}; upgrade samestep"
         )
-    if written_by_a_run and isinstance(document.get("data"), dict):
-        document["data"].pop("reading", None)
-    record = _record(document.pop("record", {}), path)
-    settings = _settings(document, path)
-    if written_by_a_run and {"micro_batch", "vocab_size", "val_tokens"} <= settings.keys():
-        if found == 1 and "init" in settings:  # --init of an adapter merged it then
-            settings.setdefault("lora", 0)
-        for section in OWN_SECTIONS.keys() & document.keys():
-            settings = OWN_SECTIONS[section].IF_ABSENT | settings
-    return settings | record
-
-
-def _record(table: Any, path: Path) -> Settings:
     try:
-        record = {"init_sha256": _converted(table["init_sha256"], str)} if "init_sha256" in table else {}
-        record |= {
-            name: _converted(table[name], int) for name in ("branched_at", "corrected_at") if name in table
-        }
-        ends = [_converted(phase["until"], int) for phase in table.get("earlier", ())]
-        if table.keys() - {"earlier", *record} or ends != sorted(set(ends)):
-            raise KeyError
+        document = upgrade.config(document)
+        record = _record(document.pop("record", {}), path)
     except (TypeError, KeyError, AttributeError) as error:
         raise UsageError(f"{path}: [record] is not as a run wrote it; restore it, or remove it") from error
-    phases: list[Phase] = [
-        {
-            "until": until,
-            **_settings({key: phase[key] for key in phase if phase[key] != UNSET and key != "until"}, path),
-        }
-        | {key: None for key in phase if phase[key] == UNSET}
-        for until, phase in zip(ends, table.get("earlier", ()), strict=True)
-    ]
-    return record | ({"earlier": tuple(phases)} if phases else {})
+    document.pop("format", None)
+    return ConfigFile(_settings(document, path), record)
+
+
+def _record(table: Any, path: Path) -> Record:
+    hints = typing.get_type_hints(Record)
+    facts = {name: _converted(value, hints[name]) for name, value in table.items() if name != "earlier"}
+    earlier, end = [], 0
+    for entry in table.get("earlier", ()):
+        if _converted(entry["until"], int) <= end:
+            raise TypeError("phases in the order of their steps")
+        end = int(entry.pop("until"))
+        unset = [name for name in entry if entry[name] == UNSET]
+        values = _settings({name: entry[name] for name in entry if name not in unset}, path)
+        earlier.append({"until": end, **values, **dict.fromkeys(unset)})
+    return Record(tuple(earlier), **facts)
 
 
 def _settings(document: Mapping[str, Any], path: Path) -> Settings:
@@ -124,13 +130,13 @@ def _settings(document: Mapping[str, Any], path: Path) -> Settings:
     return settings
 
 
-def config_text(config: TrainConfig, unused: frozenset[str]) -> str:
-    """Every flag that has a value and a meaning for this run."""
+def config_text(config: TrainConfig, record: Record, unused: frozenset[str]) -> str:
+    """Write a run's config.toml: every flag that has a value and a meaning for it, and its record."""
     sections = {
         section: {k: v for k, v in config.settings(section).items() if v is not None and k not in unused}
         for section in SECTIONS
     }
-    sections["record"] = {name: value for name, value in asdict(config.record).items() if value}
+    sections["record"] = {name: value for name, value in asdict(record).items() if value}
     for phase in sections["record"].get("earlier", ()):
         phase |= {name: UNSET for name, value in phase.items() if value is None}
     text = tomli_w.dumps({"format": FORMAT, **{section: keys for section, keys in sections.items() if keys}})

@@ -1,11 +1,20 @@
-"""Every flag of `samestep train`, and which of them are the recipe."""
+"""Every flag of `samestep train`, and its role.
+
+A flag has the `ROLE` of its section, unless its field names another:
+
+    fixed     in the recipe for good: the model's shape, its tokens and the optimizer's kind
+    recipe    changes the bits, so only a branch may change it
+    files     says where the corpus is and how to read it; the recipe has a fingerprint of the ids instead
+    platform  may change the bits, and is recorded, but may change at a resume
+    layout    who does the work; never changes a bit
+    output    what is shown and saved; never changes a bit
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from samestep.config.length import parse_tokens
-from samestep.config.record import Record, phase_at
 from samestep.data.config import DataConfig
 from samestep.errors import UsageError, require
 from samestep.models.config import ModelConfig
@@ -18,6 +27,8 @@ Settings = dict[str, Any]  # flags by their underscore names, which are unique a
 @dataclass(frozen=True)
 class StepConfig:
     """How a step is cut. Part of the recipe."""
+
+    ROLE = "recipe"
 
     steps: int = 1000
     """Optimizer steps in the whole run."""
@@ -60,6 +71,8 @@ class StepConfig:
 class KernelConfig:
     """The arithmetic. Each of these may change the bits, except under --ops portable."""
 
+    ROLE = "recipe"
+
     ops: Literal["tuned", "reference", "portable"] | None = None
     """tuned (the default) is fast, reference is plain PyTorch, and portable has the same bits on any hardware."""
     bf16: bool | None = None
@@ -68,9 +81,9 @@ class KernelConfig:
     """Fused attention. Default: where it is faster for the device and the shape."""
     compile: bool | None = None
     """Compile the blocks with torch.compile. Default: on a GPU."""
-    threads: int = 1
+    threads: int = field(default=1, metadata={"role": "platform"})
     """Threads in each rank. Use cores by adding ranks instead."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = field(default="auto", metadata={"role": "platform"})
     """auto takes the GPUs if there are any."""
 
     def __post_init__(self) -> None:
@@ -84,6 +97,8 @@ class KernelConfig:
 @dataclass(frozen=True)
 class LayoutConfig:
     """Who does the work. None of these changes the bits."""
+
+    ROLE = "layout"
 
     ranks: int | None = None
     """Processes in all. Default: one for each GPU or core that the step can keep busy."""
@@ -111,6 +126,8 @@ class LayoutConfig:
 @dataclass(frozen=True)
 class OutputConfig:
     """What is shown and saved. None of these changes the bits."""
+
+    ROLE = "output"
 
     log_every: int | None = None
     """Steps between printed lines. metrics.jsonl has every step. Default: a twentieth of --steps."""
@@ -147,7 +164,6 @@ class TrainConfig:
     layout: LayoutConfig = field(default_factory=LayoutConfig)
     output: OutputConfig = field(default_factory=OutputConfig)
     own: Mapping[str, Any] = field(default_factory=dict)  # the sections that kinds of model add, by name
-    record: Record = field(default_factory=Record)  # no flags: only a config.toml has these
 
     @staticmethod
     def of(settings: Mapping[str, Any]) -> "TrainConfig":
@@ -155,18 +171,12 @@ class TrainConfig:
             section: cls(**{name: settings[name] for name in names_in(section) if name in settings})
             for section, cls in SECTIONS.items()
         }
-        record = {each.name: settings[each.name] for each in fields(Record) if each.name in settings}
         own = {section: sections.pop(section) for section in OWN_SECTIONS}
-        return TrainConfig(**sections, own=own, record=Record(**record))
+        return TrainConfig(**sections, own=own)
 
     @property
     def kind(self) -> str:
         return self.model.kind or implied_kind({"rule": self.step.rule, "model": self.model.model})
-
-    def at(self, step: int) -> "TrainConfig":
-        """The config under which this step is taken, which differs if the run was changed after it."""
-        phase = phase_at(self.record.earlier, step)
-        return TrainConfig.of(self.settings() | phase) if phase else self
 
     def settings(self, *sections: str) -> Settings:
         """The flags of these sections, or of all."""
@@ -177,10 +187,17 @@ class TrainConfig:
         }
 
 
-SECTIONS: dict[str, Any] = {
-    each.name: each.type for each in fields(TrainConfig) if each.name not in ("own", "record")
-}
+SECTIONS: dict[str, Any] = {each.name: each.type for each in fields(TrainConfig) if each.name != "own"}
 SECTIONS |= OWN_SECTIONS
+ROLES: dict[str, str] = {
+    each.name: each.metadata.get("role", section.ROLE)
+    for section in SECTIONS.values()
+    for each in fields(section)
+}
+
+
+def with_role(*roles: str) -> list[str]:
+    return [name for name, role in ROLES.items() if role in roles]
 
 
 def names_in(section: str) -> list[str]:

@@ -1,61 +1,58 @@
-"""The recipe: everything that may change the bits, apart from the platform."""
+"""The recipe: everything that may change the bits, apart from the platform. Equal recipes mean the same run."""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
-from samestep.config.flags import Settings, TrainConfig
+from samestep.config.file import Record
+from samestep.config.flags import Settings, TrainConfig, with_role
 from samestep.config.resolve import unused_by
-from samestep.errors import UsageError, flag
-from samestep.models.kinds import OWN_SECTIONS
+from samestep.errors import flag
 from samestep.ops import portable
 from samestep.report.metrics import FINGERPRINTS
 
 OPTIONAL = ("kind", "model_args", "lora", "lora_alpha", "lora_targets")  # in a recipe only where they are set
 FROM_SEED = "seed"  # the `init` of a run that has no --init
+Changes = dict[str, tuple[Any, Any]]  # a field's name -> its value before and after
 
 
-def recipe_of(config: TrainConfig) -> Settings:
-    """Of a resolved config, as JSON values. A RunSpec adds the fingerprints of the corpus and the tokenizer."""
-    recipe = config.settings("model", "step", "update", *OWN_SECTIONS)
-    recipe |= {name: getattr(config.kernels, name) for name in ("ops", "bf16", "flash", "compile")}
-    recipe["ops"] = recipe["ops"] or "tuned"
+def recipe_of(config: TrainConfig, record: Record) -> Settings:
+    """Make the recipe of a resolved config, as JSON values. A `RunSpec` adds the tokenizer's and the code's hashes."""
+    settings = config.settings()
+    # Files count by their fingerprints, wherever they lie. A batch and a length count however they were spelled.
+    left_out = {"tokenizer", "init", "model", "accum_steps", "tokens", "epochs", *unused_by(config.kind)}
+    left_out |= {name for name in OPTIONAL if not settings[name]}
+    recipe = {name: settings[name] for name in with_role("fixed", "recipe") if name not in left_out}
+    recipe |= {"batch": config.step.sequences, "skip_steps": sorted(set(config.step.skip_steps))}
     if config.kernels.portable:
         del recipe["compile"]
         recipe["portable_version"] = portable.VERSION
-    recipe |= {"batch": config.step.sequences, "val_tokens": config.data.val_tokens}
-    recipe |= {"weights": config.data.weights, "skip_steps": sorted(set(config.step.skip_steps))}
-    recipe["earlier"] = config.record.earlier
-    # The first weights count by their fingerprint, as the corpus does, wherever they were stored.
-    recipe["init"] = config.record.init_sha256 if config.model.init else FROM_SEED
-    left_out = unused_by(config.kind) | {name for name in OPTIONAL if not recipe[name]}
-    left_out |= {"model", "accum_steps", "tokens", "epochs"}
-    left_out |= {name for section in OWN_SECTIONS.values() for name in section.NOT_IN_RECIPE}
-    if not recipe["init"]:  # a run that began before fingerprints were kept
-        left_out |= {"init"}
-    return json.loads(json.dumps({name: value for name, value in recipe.items() if name not in left_out}))
+    corpora = record.corpus_sha256
+    fingerprints = {
+        "corpus": corpora[-1] if corpora else None,
+        "earlier_corpus": " ".join(corpora[:-1]),
+        "init": record.init_sha256 if config.model.init else FROM_SEED,
+    }
+    recipe |= {name: value for name, value in fingerprints.items() if value}
+    return json.loads(json.dumps(recipe | {"earlier": record.earlier}))
 
 
-def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    """A phrase for each field that both have and that differs."""
-    before = {"weights": [], "skip_steps": [], **before}  # as in runs from before there were such flags
-    for section in OWN_SECTIONS.values():
-        before = {**getattr(section, "IF_ABSENT", {}), **before}
+def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> Changes:
+    """Compare two recipes or platforms. A field that only one has is not known to differ, unless it is optional."""
     before, after = ({**dict.fromkeys(OPTIONAL), **each} for each in (before, after))
-    return [
-        f"the {name} has changed"
+    return {name: (value, after[name]) for name, value in before.items() if after.get(name, value) != value}
+
+
+def other_run(before: Mapping[str, Any], after: Mapping[str, Any]) -> Changes:
+    """Find what makes `after` the recipe of another run. A resume may have changed only the length."""
+    return {name: pair for name, pair in changes(before, after).items() if name not in ("steps", "earlier")}
+
+
+def describe(found: Changes) -> str:
+    phrases = [
+        f"the {name.replace('_', ' ')} has changed"
         if name in FINGERPRINTS
-        else f"{flag(name)} was {before[name]}, now {after[name]}"
-        for name in before
-        if name in after and before[name] != after[name]
+        else f"{flag(name)} was {was}, now {now}"
+        for name, (was, now) in found.items()
     ]
-
-
-def check_continuation(before: Mapping[str, Any], after: Mapping[str, Any], where: object) -> None:
-    """Only `steps` may change, and only upwards. `earlier` is where that is recorded."""
-    after = {**after, "steps": min(before["steps"], after["steps"]), "earlier": before.get("earlier")}
-    if changes := differences({"ops": "tuned", **before}, after):
-        raise UsageError(
-            f"cannot resume {where} with another recipe: {'; '.join(changes)}. "
-            f"Undo that, or start a new run from its weights with --init {where} and another --out"
-        )
+    return "; ".join(phrases)

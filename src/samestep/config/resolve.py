@@ -89,9 +89,7 @@ def _refuse_unportable(config: TrainConfig) -> None:
 
 def resolve(config: TrainConfig, warn: Callable[[str], None]) -> TrainConfig:
     """Fill in every default of the recipe. None may depend on the layout, but for `slices`."""
-    config = replace(
-        TrainConfig.of(config.settings() | dict(spec_class(config.kind).pinned)), record=config.record
-    )
+    config = TrainConfig.of(config.settings() | dict(spec_class(config.kind).pinned))
     model, step, kernels = config.model, config.step, config.kernels
     if kernels.portable:
         _refuse_unportable(config)

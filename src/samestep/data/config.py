@@ -1,7 +1,7 @@
 """Which text a run reads, and how."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from samestep.data.chat.fields import parse_mapping
@@ -12,9 +12,11 @@ from samestep.errors import UsageError, require
 class DataConfig:
     """The text and its tokens."""
 
+    ROLE = "files"
+
     corpus: tuple[str, ...] = ()
     """Files, folders, globs or hf://datasets/OWNER/NAME. With none, Python's own reference text."""
-    tokenizer: str = "byte"
+    tokenizer: str = field(default="byte", metadata={"role": "fixed"})
     """byte, char, bpe:N (trained on the corpus), a tokenizer.json, or a Hugging Face name."""
     encoding: str | None = None
     """The encoding of text files that have no byte-order mark. Default: UTF-8."""
@@ -26,11 +28,11 @@ class DataConfig:
     """Which columns make a conversation, each as NAME=COLUMN: prompt=question completion=answer."""
     chat_template: str | None = None
     """chatml, plain, none, a .jinja file, or a model to take it from. Default: that of --init."""
-    val_tokens: int | None = None
+    val_tokens: int | None = field(default=None, metadata={"role": "recipe"})
     """Tokens to validate on; 0 for none. Default: all of --val, or the last tenth, at most 2**20."""
     val: tuple[str, ...] = ()
     """Files, folders or globs to validate on, each with a loss of its own."""
-    weights: tuple[float, ...] = ()
+    weights: tuple[float, ...] = field(default=(), metadata={"role": "recipe"})
     """Mix the corpus arguments in these proportions, one number for each."""
     token_bytes: Literal[2, 4] | None = None
     """The width of an id in .bin files with no header. Default: from their first ids."""

@@ -35,16 +35,16 @@ register_dataclass(MicroBatch)
 
 @dataclass
 class TokenBatches:
-    """Cuts each step of a mixture into micro-batches of `size` rows."""
+    """Cuts a mixture's steps of `batch` rows into micro-batches of `size` rows."""
 
     mixture: Mixture
+    batch: int
     size: int
 
     def rows(self, step: int) -> list[int]:
-        batch = self.mixture.batch
-        return [min(self.size, batch - start) for start in range(0, batch, self.size)]
+        return [min(self.size, self.batch - start) for start in range(0, self.batch, self.size)]
 
     def load(self, step: int, index: int) -> MicroBatch:
         start = index * self.size
-        rows = self.mixture.rows(step, start, min(start + self.size, self.mixture.batch))
+        rows = self.mixture.rows(step, start, min(start + self.size, self.batch))
         return MicroBatch.of(rows, step=step, index=index, first_row=start)

@@ -69,40 +69,44 @@ class Interleave:
 
 
 @dataclass(frozen=True)
-class Phase:
+class DataPhase:
     """What the steps after `after` read, until the next phase begins."""
 
     after: int
     sources: Sequence[Rows]
     weights: Sequence[float]
+    batch: int
+    seed: int
 
 
 class Mixture:
-    """Row i of step t depends on (the phases, seed, t, i) alone. Each source is shuffled afresh in each of its epochs.
+    """Row i of step t depends on (the phases, t, i) alone. Each source is shuffled afresh in each of its epochs.
 
-    A source that an earlier phase has read goes on where it stopped, whatever its new weight.
+    A source that an earlier phase has read goes on where it stopped, whatever its new weight. Under a new seed it
+    keeps its count of rows, and takes them in that seed's order.
     """
 
-    def __init__(self, phases: Sequence[Phase], batch: int, seed: int) -> None:
-        self.batch = batch
+    def __init__(self, phases: Sequence[DataPhase]) -> None:
         self.phases, self._afters = phases, [phase.after for phase in phases]
         self._plans: list[tuple[Interleave, int, list[tuple[Shuffle, int]]]] = []
-        read: dict[tuple[str, int], tuple[Shuffle, int]] = {}  # each source's order, and its rows so far
+        read: dict[tuple[str, int], tuple[Shuffle, int, int]] = {}  # each source's order, run's seed and rows
         position, previous = 0, None
         for phase, end in zip(phases, [*self._afters[1:], self._afters[-1]], strict=True):
             keys = [source.key for source in phase.sources]
             turns, mix = Interleave(phase.weights), (keys, list(phase.weights))
             position, previous = position if mix == previous else 0, mix
-            stop = position + (end - phase.after) * batch
+            stop = position + (end - phase.after) * phase.batch
             orders = []
             for index, (source, had, has) in enumerate(
                 zip(phase.sources, turns.counts(position), turns.counts(stop), strict=True)
             ):
                 name = source.key, keys[:index].count(source.key)
-                its_seed = seed_of(seed, "source", index) if index else seed
-                order, taken = read.get(name) or (Shuffle(len(source), its_seed), 0)
+                fresh = Shuffle(len(source), seed_of(phase.seed, "source", index) if index else phase.seed)
+                order, seed, taken = read.get(name, (fresh, phase.seed, 0))
+                if seed != phase.seed:
+                    order = fresh
                 orders.append((order, taken - had))
-                read[name] = order, taken + has - had
+                read[name] = order, phase.seed, taken + has - had
             self._plans.append((turns, position, orders))
             position = stop
 
@@ -110,7 +114,7 @@ class Mixture:
         """The source and the index of rows start..stop-1 of a step. Steps count from 1."""
         number = bisect.bisect_left(self._afters, step) - 1
         phase, (turns, position, orders) = self.phases[number], self._plans[number]
-        first, picks = position + (step - 1 - phase.after) * self.batch, []
+        first, picks = position + (step - 1 - phase.after) * phase.batch, []
         for source, turn in map(turns.at, range(first + start, first + stop)):
             order, offset = orders[source]
             picks.append((phase.sources[source], int(order.at(offset + turn, offset + turn + 1)[0])))
@@ -127,5 +131,5 @@ class Mixture:
     def epochs(self, steps: int) -> list[float]:
         """How often each source of the last phase has been read after `steps` steps."""
         phase, (turns, position, orders) = self.phases[-1], self._plans[-1]
-        counts = turns.counts(position + max(0, steps - phase.after) * self.batch)
+        counts = turns.counts(position + max(0, steps - phase.after) * phase.batch)
         return [(offset + count) / order.count for (order, offset), count in zip(orders, counts, strict=True)]

@@ -1,8 +1,7 @@
 """The flags of `--rule eqprop`, `adjoint` and `bptt`. Free of torch, so that `--help` is quick."""
 
 import math
-from dataclasses import dataclass, fields
-from types import MappingProxyType
+from dataclasses import dataclass, field, fields
 from typing import Literal
 
 from samestep.errors import UsageError, flag
@@ -35,20 +34,15 @@ TRANSFORMER_ONLY = ("rotary", "gated", "qk_gain", "embed_std", "leak", "sdpa")
 class EqpropConfig:
     """Equilibrium propagation (--rule eqprop). The adjoint and bptt rules share the relevant flags."""
 
-    # Flags that change no bit, and the value of each flag in stored runs that lack it.
-    NOT_IN_RECIPE = ("cosine_every",)
-    IF_ABSENT = MappingProxyType(
-        {"rotary": False, "gated": False, "qk_gain": 1.0, "embed_std": 1.0}
-        | {"damping": 0.5, "memory": 5, "warm_start": False, "tf32": False}
-    )
+    ROLE = "recipe"
 
-    rotary: bool = False
+    rotary: bool = field(default=False, metadata={"role": "fixed"})
     """Rotate queries and keys by their positions, instead of learning a table of positions."""
-    gated: bool = False
+    gated: bool = field(default=False, metadata={"role": "fixed"})
     """A SwiGLU layer 8/3 × --dim wide, instead of a GELU layer 4 × --dim wide."""
     qk_gain: float = 1.0
     """Multiplies attention's scores, which QK-norm otherwise keeps within ± the root of a head's width."""
-    embed_std: float = 1.0
+    embed_std: float = field(default=1.0, metadata={"role": "fixed"})
     """Standard deviation of the first embeddings."""
 
     solver: Literal["anderson", "euler"] = "anderson"
@@ -121,7 +115,7 @@ class EqpropConfig:
     res_gate: float = 0.0
     """A sequence whose residual is above this contributes only its penalties. 0 turns the gate off."""
 
-    cosine_every: int = 0
+    cosine_every: int = field(default=0, metadata={"role": "output"})
     """Steps between measurements of the gradient's cosine with the exact one; 0 for none. Changes no bit."""
 
     @property
@@ -135,19 +129,19 @@ class EqpropConfig:
     def __post_init__(self) -> None:
         if self.solver not in ("anderson", "euler"):
             raise UsageError(f"--solver must be anderson or euler, not {self.solver!r}.")
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type not in (int, float):
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if each.type not in (int, float):
                 continue
-            positive = field.name in _POSITIVE
-            kind = "a whole number" if field.type is int else "a finite number"
-            number = isinstance(value, int if field.type is int else int | float) and math.isfinite(value)
+            positive = each.name in _POSITIVE
+            kind = "a whole number" if each.type is int else "a finite number"
+            number = isinstance(value, int if each.type is int else int | float) and math.isfinite(value)
             if not number or value < 0 or (positive and value == 0):
                 bound = "above 0" if positive else "of 0 or more"
-                raise UsageError(f"{flag(field.name)} must be {kind} {bound}, not {value!r}.")
-            most = 1024 if field.name in ("holo", "memory") else 10**9  # those two are copies of the state
+                raise UsageError(f"{flag(each.name)} must be {kind} {bound}, not {value!r}.")
+            most = 1024 if each.name in ("holo", "memory") else 10**9  # those two are copies of the state
             if value > most:
-                raise UsageError(f"{flag(field.name)} must be at most {most:,}, not {value!r}.")
+                raise UsageError(f"{flag(each.name)} must be at most {most:,}, not {value!r}.")
         if self.holo == 1:
             raise UsageError("--holo must be 0 (plain, one-sided) or at least 2 (that many nudged copies).")
         if self.eps * (1 + self.leak) >= 2:

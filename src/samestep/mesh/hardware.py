@@ -18,11 +18,9 @@ from torch import Tensor
 
 from samestep.errors import UsageError
 
-# Raised, for a type of device, by any commit whose kernels round differently. Release 7a89e27 recorded none: it is 1.
+# Raised, for a type of device, by any commit whose kernels round differently.
 ARITHMETIC = {"cpu": 2, "cuda": 3}
 
-# What a fact was in the releases that did not record it, where that is known.
-UNRECORDED = {"arithmetic": 1}
 # Variables by which MKL, oneDNN, OpenBLAS, Triton and torch choose their kernels, or how threads cut a sum.
 MATHS_SWITCHES = re.compile(
     r"MKL_(CBWR|ENABLE_INSTRUCTIONS|DEBUG_CPU_TYPE|NUM_STRIPES|DOMAIN_NUM_THREADS|THREADING_LAYER|BLAS_COMPUTE_MODE)"
@@ -155,8 +153,7 @@ def describe(device: torch.device) -> dict[str, str | int]:
 
 
 def platform_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """A phrase for each fact that differs. One that was not recorded is not known to, except `arithmetic`."""
-    before = {**UNRECORDED, **before}
+    """A phrase for each fact that differs. One that was not recorded is not known to."""
     return [
         f"{key} was {before[key]}, now {value}"
         for key, value in now.items()

@@ -28,11 +28,6 @@ class BuiltinSpec(ModelSpec):
     def flags(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self.config).items() if name not in INHERITED}
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in super().describe().items() if value or name not in INHERITED
-        }  # as older versions wrote it
-
     def summary(self) -> str:
         config = self.config
         layers = f"{config.layers} layer{'s' * (config.layers > 1)}"

@@ -1,7 +1,7 @@
 """The shape of a transformer: as flags that may leave things open, and as the model needs it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from samestep.errors import UsageError, flag, require
@@ -22,11 +22,11 @@ class TransformerConfig:
     layers: int
     ffn: int
     seq: int
-    dropout: float = 0.0
+    dropout: float = field(default=0.0, metadata={"role": "recipe"})
     qk_norm: bool = True
     tie: bool = True
-    rope_theta: float = 10_000.0
-    norm_eps: float = 1e-6
+    rope_theta: float = field(default=10_000.0, metadata={"role": "recipe"})
+    norm_eps: float = field(default=1e-6, metadata={"role": "recipe"})
     qkv_bias: bool = False  # as in Qwen2
     rope_scaling: tuple[float, ...] = ()  # as in Llama 3: see `ops.attention.rotary`
 
@@ -34,6 +34,8 @@ class TransformerConfig:
 @dataclass(frozen=True)
 class ModelConfig:
     """The network."""
+
+    ROLE = "fixed"
 
     dim: int | None = None
     """Width, which is heads × head-dim. Default: 128."""
@@ -47,7 +49,7 @@ class ModelConfig:
     """Blocks."""
     ffn: int | None = None
     """Feed-forward columns. Default: about 8/3 of the width."""
-    seq: int = 64
+    seq: int = field(default=64, metadata={"role": "recipe"})
     """Context length in tokens. For conversations the default grows to fit them."""
     dropout: float = 0.0
     """Dropout on each block's two branches."""
@@ -71,7 +73,7 @@ class ModelConfig:
     """The linear layers to adapt, by the ends of their names, such as q_proj. Default: all but the head."""
     model: str | None = None
     """FILE.py:NAME, your own nn.Module or a function that makes one. It is called with vocab_size=."""
-    model_args: tuple[str, ...] | None = None
+    model_args: tuple[str, ...] | None = field(default=None, metadata={"role": "recipe"})
     """More arguments for --model, each as KEY=VALUE."""
     kind: Literal[tuple(KINDS)] | None = None  # type: ignore[valid-type]
     """Who builds the network. Default: as --rule, --model and --init imply."""

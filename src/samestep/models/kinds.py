@@ -10,7 +10,7 @@ from typing import Any
 class Kind:
     spec: str  # its ModelSpec, as module:Class
     rules: tuple[str, ...] = ("backprop",)  # the values of --rule that train it
-    # Flags of its own: name -> module:Dataclass, which also has NOT_IN_RECIPE and IF_ABSENT.
+    # Flags of its own: name -> module:Dataclass, with roles as in config/flags.py.
     sections: Mapping[str, str] = field(default_factory=dict)
 
 

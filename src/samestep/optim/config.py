@@ -1,6 +1,6 @@
 """The update's flags."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from samestep.errors import UsageError, require
@@ -10,7 +10,9 @@ from samestep.errors import UsageError, require
 class OptimConfig:
     """The optimizer and its schedule."""
 
-    optimizer: Literal["adamw", "lamb", "muon", "sgd"] = "adamw"
+    ROLE = "recipe"
+
+    optimizer: Literal["adamw", "lamb", "muon", "sgd"] = field(default="adamw", metadata={"role": "fixed"})
     """muon updates the hidden matrices, and leaves the rest to AdamW."""
     max_lr: float | None = None
     """Peak learning rate, also spelled --lr. Default: from the optimizer and the width."""

@@ -2,14 +2,14 @@
 
 import csv
 import io
-import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from samestep.errors import flag
+from samestep.earlier import values_at
+from samestep.errors import flag, flag_words
 from samestep.report.metrics import FINGERPRINTS
 
 Axis = Literal["step", "tokens", "time"]
@@ -30,14 +30,20 @@ class Run:
 
     def places(self, axis: Axis) -> list[float]:
         """Where each row lies on the axis. Time is the seconds spent in steps, without validation or stops."""
-        sizes = [self.recipe.get("batch"), self.recipe.get("seq")]
-        tokens = math.prod(size if is_number(size) else 0 for size in sizes)  # type: ignore[misc]
-        if axis != "time":
-            return [row["step"] * (tokens if axis == "tokens" else 1) for row in self.rows]
-        rates = (row.get("tokens_per_second", 0) for row in self.rows)
-        return list(
-            itertools.accumulate(tokens / rate if is_number(rate) and rate > 0 else 0 for rate in rates)
-        )
+        if axis == "step":
+            return [row["step"] for row in self.rows]
+        places, total, last_step = [], 0.0, 0
+        for row in self.rows:
+            recipe, rate = values_at(self.recipe, row["step"]), row.get("tokens_per_second")
+            sizes = [recipe.get("batch"), recipe.get("seq")]
+            tokens = math.prod(sizes) if all(map(is_number, sizes)) else 0  # type: ignore[arg-type]
+            if axis == "tokens":
+                total += tokens * (row["step"] - last_step)
+            elif rate and is_number(rate) and rate > 0:
+                total += tokens / rate
+            places.append(int(total) if axis == "tokens" else total)
+            last_step = row["step"]
+        return places
 
     def loss_at(self, step: int) -> Any:
         return next((row.get("loss") for row in self.rows if row["step"] == step), None)
@@ -100,10 +106,7 @@ def _telling_flags(recipes: list[Mapping[str, Any]]) -> list[str]:
 def _as_flag(name: str, value: Any) -> str:
     if name in FINGERPRINTS:
         return f"{name} {str(value)[:8]}"
-    if isinstance(value, bool):
-        return flag(name if value else f"no_{name}")
-    words = value if isinstance(value, list) else [value]
-    return " ".join([flag(name), *map(str, words)]) if words else f"no {flag(name)}"
+    return f"no {flag(name)}" if value == [] else " ".join(flag_words(name, value))
 
 
 def table(runs: Sequence[Run]) -> str:

@@ -11,18 +11,13 @@ from typing import Any
 
 from samestep import files
 from samestep.errors import NewerFormat, RunError, UsageError
+from samestep.upgrade import run as upgrade
 
 FORMAT = 1
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
-FINGERPRINTS = (
-    "source",
-    "frozen_state",
-    "corpus",
-    "earlier_corpus",
-    "tokenizer",
-    "init",
-)  # the fields of a recipe that are hashes, not flags
+# The fields of a recipe that are hashes, not flags.
+FINGERPRINTS = ("source", "frozen", "corpus", "earlier_corpus", "tokenizer", "init")
 
 
 def finite(value: Any) -> Any:
@@ -74,7 +69,7 @@ def read_metrics(run: Path, warn: Callable[[str], None] = lambda text: None) -> 
 def read_summary(run: Path) -> dict[str, Any] | None:
     """None if the run has not written one."""
     try:
-        return _checked(json.loads((run / SUMMARY).read_bytes()), str(run / SUMMARY))
+        return upgrade.facts(_checked(json.loads((run / SUMMARY).read_bytes()), str(run / SUMMARY)))
     except UsageError:
         raise
     except (OSError, ValueError, RecursionError):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from samestep import files
 from samestep.checkpoint.model_file import read_header, read_model, write_model
-from samestep.config.recipe import differences
+from samestep.config.recipe import other_run
 from samestep.errors import NewerFormat, UsageError
 from samestep.run.spec import RunSpec
 from samestep.run.trainer import Trainer
@@ -20,8 +20,7 @@ def _is_this_runs(path: Path, spec: RunSpec) -> bool | None:
         return False
     except UsageError:
         return None
-    changeable = {"steps": 0, "earlier": []}
-    return bool(recipe) and not differences({**(recipe or {}), **changeable}, spec.recipe | changeable)
+    return bool(recipe) and not other_run(recipe or {}, spec.recipe)
 
 
 def adopt(path: Path, spec: RunSpec, warn: Callable[[str], None]) -> tuple[float | None, int] | None:
@@ -54,7 +53,7 @@ def write(
     spec, tensors = trainer.spec, trainer.full_weights()
     shapes = {tensor.name: tensor.full_shape for tensor in trainer.tensors()}
     facts = {
-        "model": spec.model.describe(),
+        "model": trainer.phase.model.describe(),
         "step": trainer.steps_done,
         "val_loss": val_loss,
         "recipe": spec.recipe,

@@ -8,21 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from samestep.checkpoint import hf_files, store
-from samestep.checkpoint.manifest import CHECKPOINTS
+from samestep.checkpoint.manifest import CHECKPOINTS, Manifest
 from samestep.checkpoint.model_file import KEPT_BASE
 from samestep.checkpoint.saved import save_copy
 from samestep.checkpoint.session import CheckpointSession, Health, mention_platform_change
 from samestep.config.file import config_text
-from samestep.config.recipe import check_continuation
-from samestep.config.record import record_change
+from samestep.config.recipe import describe, other_run
 from samestep.config.resolve import unused_by
+from samestep.earlier import as_earlier, values_at
 from samestep.engine.callback import Callback
 from samestep.engine.replicas import replicas_of_weights
-from samestep.errors import RunError
-from samestep.mesh import hardware
+from samestep.errors import RunError, UsageError
 from samestep.optim.schedule import learning_rate
 from samestep.report.metrics import write_summary
-from samestep.run import best_model, branch, run_folder
+from samestep.run import best_model, run_folder
+from samestep.run.continued import copy_log
 from samestep.run.live_folder import LiveFolder
 from samestep.run.trainer import Trainer
 
@@ -56,7 +56,7 @@ class Checkpointer(Callback):
         self._folder: LiveFolder | None = None  # on rank 0
         self._hf_files = hf_files.pack(spec.hf_files)
         self._texts = {  # the config first: it is what marks the folder as a run's
-            run_folder.CONFIG: config_text(spec.config, unused_by(spec.config.kind)),
+            run_folder.CONFIG: config_text(spec.config, spec.record, unused_by(spec.config.kind)),
             run_folder.TOKENIZER: spec.corpus.tokenizer.to_json(),
         }
         self.saver = store.Saver(
@@ -80,9 +80,7 @@ class Checkpointer(Callback):
         """Load the newest intact checkpoint, or else that of --from or the first weights; then record the config."""
         portable, manifest = self.spec.config.kernels.portable, None
         if self.spec.resume:
-            manifest = self.session.resume(
-                lambda found: check_continuation(found["recipe"], self.spec.recipe, self.out), portable
-            )
+            manifest = self.session.resume(self._require_same_run, portable)
         parent = None if manifest else self.spec.parent
         if parent:
             self.world.together(lambda: parent.check_files(self.world.index, self.world.size))
@@ -100,7 +98,7 @@ class Checkpointer(Callback):
 
         def open_folder() -> None:
             if parent:
-                branch.copy_history(parent, self.out)
+                copy_log(parent, self.out)
             self._folder = LiveFolder(self.out, self._texts, self.trainer.steps_done, self.warn)
             self._keep_base()
 
@@ -115,13 +113,24 @@ class Checkpointer(Callback):
         if base and not base.published and not kept.exists():
             save_copy(base, spec.corpus.tokenizer, kept)
 
+    def _require_same_run(self, found: Manifest) -> None:
+        """The plan compared the newest checkpoint, and this may be an older one."""
+        if changes := other_run(found["recipe"], self.spec.recipe):
+            raise UsageError(f"{found.path} is of another run: {describe(changes)}. Move it away")
+
     def _record_platform(self, before: dict[str, Any]) -> None:
         """Keep, for an audit, the platforms on which the earlier steps were taken."""
-        # The recipe's own record has the threads, since a replay can follow them.
-        now = {key: value for key, value in self.platform.items() if key != "threads"}
-        phases = before.get("earlier", ())
-        if earlier := record_change(phases, hardware.UNRECORDED | before, now, self.trainer.steps_done):
-            self.platform["earlier"] = list(earlier)
+        step = self.trainer.steps_done
+        ends = [entry["until"] for entry in before.get("earlier", ()) if entry["until"] < step]
+        facts = self.platform.keys() - {
+            "threads"
+        }  # the recipe's own record has those, since a replay follows them
+        stretches = [
+            (end, {key: value for key, value in values_at(before, end).items() if key in facts})
+            for end in (*ends, step)
+        ]
+        if earlier := as_earlier(stretches, self.platform):
+            self.platform["earlier"] = earlier
 
     def _mention_more_steps(self, steps: int) -> None:
         config, step = self.spec.config, self.trainer.steps_done
@@ -175,7 +184,7 @@ class Checkpointer(Callback):
         """What a checkpoint of this step holds beside its tensors: the manifest's facts, and the files of text."""
         names = [tensor.name for tensor in self.trainer.engine.partition.tensors]
         facts = self.session.provenance(self.spec.recipe) | {
-            "model": self.spec.model.describe(),
+            "model": self.trainer.phase.model.describe(),
             "updates": dict(zip(names, self.trainer.engine.update.counts, strict=True)),
             "rule": self.trainer.objective.state_dict(),
             "progress": asdict(self.progress),

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from samestep.checkpoint.manifest import Damaged, Manifest, read_manifest
+from samestep.checkpoint.manifest import Manifest
 from samestep.config.flags import Settings
 from samestep.data.mixture import Rows
 from samestep.engine.callback import Callback
@@ -17,10 +17,11 @@ from samestep.engine.reducer import Reduced
 from samestep.errors import UsageError
 from samestep.mesh.launch import launch
 from samestep.mesh.rendezvous import current_job
-from samestep.report.metrics import read_metrics
-from samestep.run import replay
 from samestep.run.job import connect_for
-from samestep.run.spec import Notify, RunSpec
+from samestep.run.plan import Notify, plan
+from samestep.run.spec import RunSpec
+from samestep.run.start import Replay
+from samestep.run.stored import StoredRun
 from samestep.run.trainer import Trainer
 
 FORMAT = 1
@@ -28,13 +29,15 @@ FORMAT = 1
 
 def inspect(run: Path, step: int, flags: Settings, notify: Notify, warn: Notify) -> dict[str, Any]:
     """`flags` give the layout, and files that have moved. Nothing in the run's folder is written."""
-    stored, log = replay.stored_run(run, warn), {row["step"]: row for row in read_metrics(run, warn)}
+    stored = StoredRun(run, warn)
+    log = {row["step"]: row for row in stored.rows}
     if not 1 <= step <= max(log, default=0):
         raise UsageError(f"{run} has taken steps 1 to {max(log, default=0)}, so --step cannot be {step}")
-    start = _nearest(run, step, warn)
-    spec = replay.replay_spec(run, stored, flags, start is None, notify)
+    before = (stored.intact(saved) for saved in reversed(stored.checkpoints) if saved < step)
+    start = next(filter(None, before), None)
+    spec = plan(Replay(stored, flags, start is None, notify))
     for name in ("corpus", "earlier_corpus"):
-        if stored.manifest and stored.manifest["recipe"].get(name) != spec.recipe.get(name):
+        if stored.newest and stored.newest["recipe"].get(name) != spec.recipe.get(name):
             raise UsageError(
                 f"the corpus has changed since {run} read it; restore it, or name it with --corpus"
             )
@@ -47,18 +50,6 @@ def inspect(run: Path, step: int, flags: Settings, notify: Notify, warn: Notify)
     if logged is not None and logged != found["loss"]:
         warn(f"the run logged a loss of {logged}; this platform is not the run's, so the replay differs")
     return {"format": FORMAT, **found, "logged_loss": logged, "left_out": spec.leaves_out(step)}
-
-
-def _nearest(run: Path, step: int, warn: Notify) -> Manifest | None:
-    """The last intact checkpoint before the step."""
-    for saved, path in reversed(replay.checkpoints(run).items()):
-        try:
-            if saved < step:
-                (manifest := read_manifest(path)).check_files()
-                return manifest
-        except Damaged as error:
-            warn(f"checkpoint {path} is damaged ({error})")
-    return None
 
 
 @dataclass
@@ -102,7 +93,7 @@ def _replay(spec: RunSpec, start: Manifest | None, step: int) -> dict[str, Any]:
             pass
         trainer.pin_threads(step)
         rows, mixture = [], trainer.batches.mixture
-        for number, (source, index) in enumerate(mixture.picks(step, 0, mixture.batch)):
+        for number, (source, index) in enumerate(mixture.picks(step, 0, trainer.batches.batch)):
             ids = source.rows(np.array([index]))[0]
             last_target = np.flatnonzero(ids >= 0)[-1]  # ~id is no target, and only padding follows the last
             text = spec.corpus.tokenizer.decode(np.where(ids < 0, ~ids, ids)[: last_target + 1].tolist())

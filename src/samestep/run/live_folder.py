@@ -11,7 +11,7 @@ from samestep.checkpoint.session import LOCK, lock
 from samestep.errors import UsageError
 from samestep.report.metrics import METRICS, MetricsLog
 from samestep.run import run_folder
-from samestep.run.resume import read_run_config
+from samestep.run.stored import read_run_config
 
 
 class Anchor:

@@ -11,8 +11,6 @@ from samestep.checkpoint.manifest import Manifest
 from samestep.checkpoint.model_file import KEPT_BASE
 from samestep.checkpoint.saved import SavedModel, stored_hf_files
 from samestep.config.flags import Settings, TrainConfig
-from samestep.config.overlay import overlay
-from samestep.config.recipe import check_continuation
 from samestep.config.resolve import refuse_unused
 from samestep.data.chat.corpus import ChatCorpus
 from samestep.data.config import DataConfig
@@ -24,29 +22,70 @@ from samestep.models import user_code
 from samestep.models.kinds import KINDS, RULES, implied_kind, spec_class
 from samestep.models.lora import Lora
 from samestep.models.spec import ModelSpec, from_description
-from samestep.run.reading import read_tokenizer
+from samestep.run.data import read_tokenizer
 
 Notify = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Origin:
-    settings: Settings  # the defaults that it brings, beneath all other flags
+class ModelSource:
     code: str | None  # the --model of this very command
     earlier: ModelSpec | None = None  # of --init or of the checkpoint
     pretrained: SavedModel | None = None  # the model of --init, or the base of the checkpoint's adapter
     hf_files: Files = field(default_factory=dict)
 
-    def model(
-        self, config: TrainConfig, corpus: Corpus, files: Files, out: Path | None
-    ) -> tuple[ModelSpec, SavedModel | None]:
-        """The model of a resolved config, with its adapter, and its first weights. `files` are the run's own."""
-        model = spec_class(config.kind).from_flags(config.settings() | {"model": self.code}, self.earlier)
+    @staticmethod
+    def of_checkpoint(checkpoint: Manifest, asked: Settings, code: str | None) -> "ModelSource":
+        earlier = from_description(checkpoint["model"], checkpoint.path).with_code(code, lambda text: None)
+        base = find_base(earlier, checkpoint.path, [asked["init"]], code, "--init") if earlier.lora else None
+        return ModelSource(code, earlier, base, stored_hf_files(checkpoint))
+
+    @staticmethod
+    def of_flags(asked: Settings, code: str | None, notify: Notify, warn: Notify) -> "ModelSource":
+        """Open the model of --init, if there is one."""
+        if asked.get("model") and not code:
+            raise user_code.not_named(asked["model"])
+        if not asked.get("init"):
+            return ModelSource(code)
+        saved = find_model(asked["init"], warn, code=code, kind=asked.get("kind"))
+        notify(f"starting from {saved.origin}")
+        if not saved.spec.can_build:
+            raise user_code.not_named(saved.spec.config.name)
+        return ModelSource(code, saved.spec, saved, saved.hf_files)
+
+    def defaults(self, asked: Settings, given: Settings) -> Settings:
+        """Return the defaults of the model's kind, and refuse `given` flags that it has no use for."""
+        kind, rule = asked.get("kind") or implied_kind(asked), asked.get("rule", RULES[0])
+        if self.earlier:
+            kind = self.earlier.kind
+            if asked.get("kind", kind) != kind:
+                raise UsageError(
+                    f"--kind {asked['kind']} contradicts the model of --init, which is of kind {kind}"
+                )
+        if rule not in KINDS[kind].rules:
+            raise UsageError(f"the model is of kind {kind}, which needs --rule {KINDS[kind].rules[0]}")
+        refuse_unused(given, kind)
+        defaults = {**spec_class(kind).defaults, "rule": rule}
+        if kind != implied_kind(asked):
+            defaults["kind"] = kind
+        return defaults
+
+    def model_after(self, earlier: ModelSpec | None, config: TrainConfig) -> ModelSpec:
+        """Make the model of a resolved config. `earlier` gives its adapter, and the fields that no flag does."""
+        model = spec_class(config.kind).from_flags(config.settings() | {"model": self.code}, earlier)
         if model.seq > model.most_positions:
             raise UsageError(f"--seq {model.seq} is more than the model's {model.most_positions:,} positions")
+        return replace(model, lora=earlier.lora) if earlier and config.model.lora else model
+
+    def first_model(
+        self, config: TrainConfig, corpus: Corpus, files: Files, out: Path | None
+    ) -> tuple[ModelSpec, SavedModel | None]:
+        """Make the first phase's model, with its adapter, and find its first weights. `files` are the run's own."""
+        model = self.model_after(self.earlier, config)
         if not config.model.lora or not model.can_build:
             return model, self.pretrained and self.pretrained.merged()
         assert self.pretrained and self.earlier
+        model = replace(model, lora=None)
         base, adapter = (
             (self.pretrained.base, self.pretrained) if self.pretrained.base else (self.pretrained, None)
         )
@@ -60,7 +99,7 @@ class Origin:
         return replace(model, lora=replace(lora, base=place)), AdapterStart(base, lora, adapter)
 
     def pinned(self, given: Settings) -> Settings:
-        """`given`, with the commit in the name of a hub model."""
+        """Put the commit in the name of a hub model."""
         saved = self.pretrained
         is_named = saved is not None and saved.published is not None and given.get("init") == saved.name
         return given | {"init": saved.published} if saved and is_named else given
@@ -84,7 +123,8 @@ def _new_tokens(source: SavedModel, corpus: Corpus, files: Files) -> list[int]:
 def _new_adapter(
     config: TrainConfig, model: ModelSpec, base: SavedModel, tokens: list[int], earlier: Lora | None
 ) -> Lora:
-    """It takes in all of an `earlier` one, so that there is one adapter on the first base."""
+    """Choose the adapter's layers and token rows. It takes in all of an `earlier` one,
+    so that there is one adapter on the first base."""
     flags = config.model
     assert flags.lora and flags.lora_alpha
     if earlier and flags.lora < earlier.rank:
@@ -99,56 +139,8 @@ def _new_adapter(
     return Lora(flags.lora, flags.lora_alpha, layers, transposed, base.name, base.sha256, rows)
 
 
-def find_origin(
-    code: str | None,
-    given: Settings,
-    stored: Settings,
-    checkpoint: Manifest | None,
-    notify: Notify,
-    warn: Notify,
-) -> Origin:
-    """`given` are the flags of this command and its --config, and `stored` those of the run that it continues."""
-    asked = stored | given
-    if asked.get("model") and not code and not checkpoint:
-        raise user_code.not_named(asked["model"])
-    if checkpoint:  # before these decide which other flags mean anything
-        names = ("rule", "kind", "lora")
-        before, after = (
-            {"steps": 0} | {name: each.get(name) or None for name in names} for each in (stored, asked)
-        )
-        if stored and before != after:
-            check_continuation(before, after, checkpoint.path.parents[1])
-        earlier = from_description(checkpoint["model"], checkpoint.path).with_code(code, lambda text: None)
-        base = find_base(earlier, checkpoint.path, [asked["init"]], code, "--init") if earlier.lora else None
-        origin = Origin({}, code, earlier, base, stored_hf_files(checkpoint))
-    elif asked.get("init"):
-        saved = find_model(asked["init"], warn, code=code, kind=asked.get("kind"))
-        notify(f"starting from {saved.origin}")
-        origin = Origin({}, code, saved.spec, saved, saved.hf_files)
-    else:
-        origin = Origin({}, code)
-
-    kind, rule = asked.get("kind") or implied_kind(asked), asked.get("rule", RULES[0])
-    if origin.earlier:
-        if asked.get("kind") not in (None, kind := origin.earlier.kind):
-            raise UsageError(
-                f"--kind {asked['kind']} contradicts the model of --init, which is of kind {kind}"
-            )
-        if not origin.earlier.can_build and not checkpoint:
-            raise user_code.not_named(origin.earlier.config.name)
-    if rule not in KINDS[kind].rules:
-        raise UsageError(f"the model is of kind {kind}, which needs --rule {KINDS[kind].rules[0]}")
-    refuse_unused(given, kind)
-    settings = {**spec_class(kind).defaults, "rule": rule} | (
-        {} if kind == implied_kind(asked) else {"kind": kind}
-    )
-    if origin.pretrained and not checkpoint:
-        settings = overlay(settings, _pretrained_settings(origin.pretrained, given))
-    return replace(origin, settings=settings)
-
-
-def _pretrained_settings(saved: SavedModel, given: Settings) -> Settings:
-    """The flags that the model fixes. Contradicting one is refused."""
+def pretrained_settings(saved: SavedModel, given: Settings) -> Settings:
+    """Return the flags that the model of --init fixes, and refuse `given` ones that contradict it."""
     settings = saved.spec.flags()
     for name, value in settings.items():
         if name not in saved.spec.free and given.get(name, value) != value:
@@ -158,30 +150,6 @@ def _pretrained_settings(saved: SavedModel, given: Settings) -> Settings:
     if (lora := saved.spec.lora) and given.get("lora", lora.rank) == lora.rank:
         own |= {"lora": lora.rank, "lora_alpha": lora.alpha}
     return settings | own | {"seq": saved.usual_seq}
-
-
-def with_fingerprint(
-    config: TrainConfig, saved: SavedModel, corpus: str, warn: Callable[[str], None]
-) -> TrainConfig:
-    """`config` with the hash of its first weights. `corpus` is the new run's fingerprint."""
-    sha256 = saved.merged().sha256
-    if config.record.init_sha256 not in (None, sha256):
-        warn(
-            f"--init {saved.name} holds other weights than when this config was written, so the hash will differ"
-        )
-    if (saved.recipe.get("corpus"), saved.recipe.get("seed")) == (corpus, config.step.seed):
-        warn(
-            f"--init {saved.name} was trained on this corpus with --seed {config.step.seed}, so the same batches "
-            "will come again, from the first. Give another --seed, or go on with --resume and more --steps"
-        )
-    return replace(config, record=replace(config.record, init_sha256=sha256))
-
-
-def mention_long_seq(config: TrainConfig, saved: SavedModel, warn: Notify) -> None:
-    if config.model.seq > saved.context:
-        warn(
-            f"--seq {config.model.seq} is more than the context of {saved.context:,} that {saved.name} was trained for"
-        )
 
 
 def pretrained_tokenizer(saved: SavedModel, asked: str | None, data: DataConfig) -> Tokenizer | None:

@@ -7,12 +7,12 @@ import torch
 from filelock import FileLock
 
 from samestep.checkpoint import store
-from samestep.checkpoint.manifest import newest_readable
 from samestep.errors import RunError
 from samestep.report.metrics import MetricsLog
 from samestep.run import run_folder
 from samestep.run.checkpointer import Checkpointer
 from samestep.run.spec import RunSpec
+from samestep.run.stored import StoredRun
 
 
 def is_possible(spec: RunSpec) -> bool:
@@ -34,7 +34,7 @@ def save(checkpointer: Checkpointer) -> int | None:
 
         def is_needed() -> bool:
             stack.enter_context(FileLock(checkpointer.out / run_folder.RESCUE_LOCK))
-            newest = newest_readable(checkpointer.saver.folder)
+            newest = StoredRun(checkpointer.out).newest
             return newest is None or newest["step"] < trainer.steps_done
 
         if trainer.mesh.tp.on_first(is_needed):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from samestep.checkpoint.hf_files import start_ids
 from samestep.checkpoint.saved import SavedModel
 from samestep.config.file import read_config
 from samestep.config.flags import Settings, names_in
@@ -16,9 +17,10 @@ from samestep.data.tokenizer import ByteTokenizer, Tokenizer
 from samestep.data.tokens import Tokens
 from samestep.errors import UsageError
 from samestep.hf.locate import tokenizer_of
-from samestep.run import corrections, run_folder
-from samestep.run.reading import fitting_seq, is_chat, read_corpus
+from samestep.run import run_folder
+from samestep.run.data import fitting_seq, is_chat, read_corpus
 from samestep.run.score_config import ScoreConfig
+from samestep.upgrade.run import CORRECTED, may_read_otherwise
 
 DECODE_BLOCK = 1 << 16
 OVERLAP = 8  # tokens, enough for a character's bytes
@@ -76,7 +78,11 @@ def run_settings(saved: SavedModel) -> Settings:
     """The config.toml in a checkpoint or beside best/. A model file kept elsewhere has none."""
     folder = saved.path if saved.path.is_dir() else saved.path.resolve().parent.parent
     ours = saved.recipe and (saved.path.is_dir() or saved.path.resolve().parent.name == "best")
-    return read_config(folder / run_folder.CONFIG) if ours and (folder / run_folder.CONFIG).is_file() else {}
+    return (
+        read_config(folder / run_folder.CONFIG).settings
+        if ours and (folder / run_folder.CONFIG).is_file()
+        else {}
+    )
 
 
 def choose_text(
@@ -134,8 +140,8 @@ def choose_text(
             notify(chats[0].describe())
             return Replies(chats, corpus.tokenizer, held_out)
         return Text([corpus.tokens], corpus.tokenizer, held_out)
-    if not trained_on and corrections.may_be_corrected(saved.format, data.chat, saved.hf_files):
-        notify(f"{corrections.CORRECTED}, so this is not quite the validation split that it was measured on")
+    if not trained_on and may_read_otherwise(saved.format) and (data.chat or start_ids(saved.hf_files)):
+        notify(f"{CORRECTED}, so this is not quite the validation split that it was measured on")
     elif not trained_on:
         raise UsageError(
             f"{', '.join(data.corpus) or 'the built-in text'} is not the text that the run was trained on. Name "

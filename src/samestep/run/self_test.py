@@ -18,11 +18,13 @@ from filelock import FileLock
 
 from samestep import files
 from samestep.config.flags import Settings
-from samestep.errors import RunError, UsageError, flag
+from samestep.config.request import Request
+from samestep.errors import RunError, UsageError, flag_words
 from samestep.mesh import hardware
 from samestep.mesh.rendezvous import current_job
 from samestep.run import run_folder
-from samestep.run.spec import Notify, Request, RunSpec, resolve_run
+from samestep.run.plan import Notify, resolve_run
+from samestep.run.spec import RunSpec
 
 # What to give up, from the cheapest loss on. Graphs are layout, and the rest is recipe.
 FALLBACKS: tuple[Settings, ...] = (
@@ -68,7 +70,7 @@ def safe_changes(path: Settings, fixed: Container[str], notify: Notify, warn: No
             continue
         if not changes:
             return {}
-        spelled = " ".join(flag(f"no_{k}") if v is False else f"{flag(k)} {v}" for k, v in changes.items())
+        spelled = " ".join(word for name, value in changes.items() for word in flag_words(name, value))
         failure = f"this GPU failed samestep's self-test: {first_fault}"
         if any(name in fixed for name in changes.keys() - {"graphs"}):
             raise UsageError(

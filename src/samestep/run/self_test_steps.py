@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from samestep.config.flags import Settings
+from samestep.config.request import Request
 from samestep.mesh import hardware
 from samestep.mesh.mesh import Mesh
 from samestep.ops.portable import PortableOps
 from samestep.run.job import prepare_process
+from samestep.run.plan import resolve_run
 from samestep.run.self_test import OUT_OF_MEMORY
-from samestep.run.spec import Request, resolve_run
 from samestep.run.trainer import Trainer
 
 # Five micro-batches take every stream and one more turn. Rows are longer than a tile of attention.

@@ -12,7 +12,6 @@ WARM_UP_STEPS = 2  # these compile kernels and touch memory for the first time
 class Speedometer:
     def __init__(self, trainer: Trainer) -> None:
         spec, peak = trainer.spec, hardware.peak_flops(trainer.mesh.device)
-        self.tokens = spec.config.step.sequences * spec.config.model.seq
         self._utilisation = None  # for each token a second
         if (
             peak
@@ -22,7 +21,6 @@ class Speedometer:
         ):
             self._utilisation = flops / (peak * trainer.mesh.size)
         self._trainer, self._started_at = trainer, 0.0  # when the GPU went on to the step that is under way
-        self._ragged = bool(spec.config.data.chat)
         self._seen = self._steps = self._tokens = 0
         self._seconds = self._exchange_ms = 0.0
 
@@ -37,8 +35,13 @@ class Speedometer:
         self._steps += 1
         self._seconds += seconds
         self._exchange_ms += row["exchange_ms"]
+        config = self._trainer.spec.at(int(row["step"])).config
         # Of conversations only the targets count, and their number varies.
-        tokens, counted = (int(targets), {"targets": int(targets)}) if self._ragged else (self.tokens, {})
+        tokens, counted = (
+            (int(targets), {"targets": int(targets)})
+            if config.data.chat
+            else (config.step.sequences * config.model.seq, {})
+        )
         self._tokens += tokens
         rate = tokens / seconds
         mfu = {"mfu": round(rate * self._utilisation, 4)} if self._utilisation else {}

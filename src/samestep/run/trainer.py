@@ -1,6 +1,7 @@
 """The engine, assembled for one run of the command: its model, data, schedule and step count."""
 
 import functools
+import gc
 import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,10 +12,12 @@ from torch import Tensor
 from samestep.checkpoint import store
 from samestep.checkpoint.manifest import Manifest
 from samestep.checkpoint.session import load_engine
+from samestep.config.history import index_at
 from samestep.data.micro_batches import TokenBatches
 from samestep.engine import guards
 from samestep.engine.callback import StepResult
 from samestep.engine.engine import Engine
+from samestep.engine.handover import Handover
 from samestep.engine.running_hash import as_number
 from samestep.mesh.mesh import Mesh
 from samestep.mesh.partition import FlatShard
@@ -31,11 +34,21 @@ STREAMS, STREAM_TOKENS, STREAM_WEIGHTS = 4, 1 << 13, 1 << 26
 class Trainer:
     """Training, `audit`, `inspect` and `verify` all take their steps here. Every rank must call each method.
 
-    Call `start` before the first step.
+    Call `start` before the first step. `phase`, `config`, `model` and `engine` are always those of the next step.
     """
 
     def __init__(self, spec: RunSpec, mesh: Mesh) -> None:
-        self.spec, self.config, self.mesh = spec, spec.config, mesh
+        self.spec, self.mesh, self.validation = spec, mesh, spec.data.validation
+        self.schedule: Callable[[int], float] = spec.learning_rate
+        self.runs_ahead = True  # whether a GPU may start on a step before the host has read the last
+        self.steps_done = self._first_step = 0
+        self._build(spec.first_step)
+
+    def _build(self, first_step: int) -> None:
+        """Make the model and the engine for the phase in which this step lies, with no trained weights yet."""
+        self.phase = spec = self.spec.at(first_step)
+        self.config, self._phase_index = spec.config, index_at(spec.history, first_step)
+        mesh = self.mesh
         step, layout, settings = self.config.step, self.config.layout, self.config.settings()
         dtype = torch.bfloat16 if self.config.kernels.bf16 else torch.float32
         ops = assemble.ops_of(spec)
@@ -49,7 +62,7 @@ class Trainer:
             spec.model.compile(self.model, settings)
 
         self.objective = choose_objective(spec.model, self.model, settings)
-        self.batches = TokenBatches(spec.dataset(), spec.micro_batch)
+        self.batches = TokenBatches(spec.dataset(), step.sequences, spec.micro_batch)
         self.engine = Engine(
             sharded,
             self.objective,
@@ -61,13 +74,11 @@ class Trainer:
             streams=STREAMS if small and layout.graphs else 1,
             graphs=layout.graphs,
         )
-        self.buffers, self.validation = self.engine.accumulator.buffers, spec.data.validation
-        self.schedule: Callable[[int], float] = spec.learning_rate
-        self.runs_ahead = True  # whether a GPU may start on a step before the host has read the last
-        self.steps_done = self._first_step = 0
+        self.buffers = self.engine.accumulator.buffers
 
     def start(self, manifest: Manifest | None = None) -> None:
         """Take up the state of a checkpoint whose files have been checked, or else the run's first weights."""
+        self._enter_phase(manifest["step"] + 1 if manifest else 1, with_state=False)
         # Let go, since a user's constructor has made a whole model for it.
         first, self._first = self._first, None
         if manifest:
@@ -78,11 +89,33 @@ class Trainer:
             self.buffers.load_state_dict(store.load_whole(manifest, moved))
             self.objective.load_state_dict(manifest["rule"])
         else:
-            weights = first or assemble.build(self.spec, assemble.ops_of(self.spec))[1]
+            weights = first or assemble.build(self.phase, assemble.ops_of(self.phase))[1]
             self.engine.weights.fill(lambda tensor: weights(tensor.name))
             self.buffers.load_state_dict(self.spec.pretrained.buffers() if self.spec.pretrained else {})
         self.steps_done = self._first_step = manifest["step"] if manifest else 0
         self._guard()  # now, so that a module that is refused leaves no run behind
+
+    def _enter_phase(self, step: int, with_state: bool) -> None:
+        """Build anew if this step lies in another phase, just as the branch or the resume that began it did."""
+        if index_at(self.spec.history, step) == self._phase_index:
+            return
+        callbacks, rule, buffers = (
+            self.engine.callbacks,
+            self.objective.state_dict(),
+            self.buffers.state_dict(),
+        )
+        for callback in callbacks:
+            callback.before_update(step)
+        handover = Handover(self.engine) if with_state else None
+        del self.engine, self.objective, self.model, self.buffers
+        gc.collect()  # so that the device never holds two engines
+        self._build(step)
+        self.engine.callbacks += callbacks
+        if handover:
+            self._first = None
+            handover.give_to(self.engine)
+            self.buffers.load_state_dict(buffers)
+            self.objective.load_state_dict(rule)
 
     def _guard(self) -> None:
         """Test a user's module on the next step's rows."""
@@ -92,7 +125,7 @@ class Trainer:
             with guards.no_collectives(self.mesh):
                 outcomes = guards.rehearse(accumulator, step, first, other)
             guards.require_repeatable(self.mesh, outcomes, "The module")
-            logits_of = functools.partial(self.spec.model.logits, self.model)
+            logits_of = functools.partial(self.phase.model.logits, self.model)
             guards.require_causal(accumulator, logits_of, first.inputs.contiguous())
 
     def step(self, votes: Sequence[float] = (), even_if_left_out: bool = False) -> StepResult:
@@ -107,6 +140,7 @@ class Trainer:
                 self._guard()
             result = self.engine.step(step, self.schedule(step), votes, self._continues_after(step))
         self.steps_done = step
+        self._enter_phase(step + 1, with_state=True)
         return result
 
     def replay(self, last: int) -> Iterator[StepResult]:
@@ -116,13 +150,14 @@ class Trainer:
 
     def pin_threads(self, step: int) -> None:
         """Use the threads that the run had at this step, since they affect the bits."""
-        torch.set_num_threads(self.config.at(step).kernels.threads)
+        torch.set_num_threads(self.spec.at(step).config.kernels.threads)
 
     def _continues_after(self, step: int) -> bool:
-        """Whether the next step follows with no validation or checkpoint in between."""
+        """Whether the next step follows with no validation, checkpoint or new phase in between."""
         output = self.config.output
         cadences = (output.eval_every, output.save_every, output.keep_every)
         last = step in (self.config.step.steps, self.spec.stop_after) or self.spec.leaves_out(step + 1)
+        last |= index_at(self.spec.history, step + 1) != self._phase_index
         return self.runs_ahead and not last and not any(every and step % every == 0 for every in cadences)
 
     def checksum(self) -> int:
@@ -131,7 +166,7 @@ class Trainer:
     def mean_loss(self, sources: Sequence[validation.Rows], limit: int = 0) -> tuple[float, list[float]]:
         """The loss over all `sources` and over each, from all their rows or from `limit` of each."""
         seq = sources[0].seq
-        rows = validation.rows_in_a_pass(self.spec.micro_batch * seq, seq)
+        rows = validation.rows_in_a_pass(self.phase.micro_batch * self.config.model.seq, seq)
         return validation.mean_loss(
             self.objective, self.mesh, sources, rows, limit, self.engine.sharded.one_pass
         )

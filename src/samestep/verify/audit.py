@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from samestep.config.flags import Settings
-from samestep.config.recipe import differences
+from samestep.config.recipe import Changes, describe, other_run
 from samestep.data import hub
 from samestep.errors import UsageError, flag
 from samestep.mesh.launch import launch
 from samestep.ops import portable
-from samestep.run import corrections, replay
-from samestep.run.resume import StoredRun
-from samestep.run.spec import Notify, RunSpec
+from samestep.run.plan import Notify, plan
+from samestep.run.spec import RunSpec
+from samestep.run.start import Replay
+from samestep.run.stored import StoredRun
+from samestep.upgrade.run import CORRECTED, may_read_otherwise
 from samestep.verify.claims import Claims, read_claims
 from samestep.verify.stretch import Stretch, replay_stretches
 
@@ -46,8 +48,8 @@ def audit(
     done: Callable[[Stretch], None],
 ) -> Audit:
     """Replay the stretches that hold `steps`, or all, up to the first that differs. `done` hears of each."""
-    stored = replay.stored_run(run, warn)
-    claims = read_claims(run, stored, warn)
+    stored = StoredRun(run, warn)
+    claims = read_claims(stored)
     last = max([claims.summary.get("step", 0), *claims.rows, *claims.checkpoints])
     if outside := [step for step in steps if not 1 <= step <= last]:
         raise UsageError(f"--step {outside[0]} is not in {run}, which has steps 1 to {last}")
@@ -55,26 +57,23 @@ def audit(
     chosen = [Stretch(a, b) for a, b in pairwise(edges) if not steps or any(a < step <= b for step in steps)]
     if not chosen:
         return Audit(str(run), reason="the run has taken no step yet")
-    if obstacle := _obstacle(stored.settings, flags, claims):
+    if obstacle := _obstacle(stored.config.settings, flags, claims):
         return Audit(str(run), reason=obstacle)
 
-    spec = _spec(run, stored, flags, chosen[0], notify)
-    recorded = claims.facts.get("recipe", {})
-    # A resume may have raised --steps since, and the first weights are not needed after the first stretch.
-    ignored = {"steps", "earlier", *(() if spec.pretrained else ("init",))}
-    changes = differences({name: recorded[name] for name in recorded.keys() - ignored}, spec.recipe)
-
-    old = corrections.may_be_corrected(claims.facts.get("format", 2), spec.config.data.chat, spec.hf_files)
-    if old and recorded.get("corpus") != spec.corpus.fingerprint:
-        return Audit(str(run), reason=f"{corrections.CORRECTED}, so no step can be replayed")
-    if chosen[0].start < (step := spec.config.record.corrected_at):
+    spec = _spec(stored, flags, chosen[0], notify)
+    changes = other_run(claims.facts.get("recipe", {}), spec.recipe)
+    if "corpus" in changes and may_read_otherwise(claims.facts["format"]):
+        return Audit(
+            str(run), reason=f"the corpus gives other ids. If its files have not changed: {CORRECTED}"
+        )
+    if chosen[0].start < (step := spec.record.corrected_at):
         return Audit(
             str(run), reason=f"up to step {step} an earlier samestep read other ids; name a later --step"
         )
 
     work = (spec, claims, chosen, done)
     stretches = replay_stretches(*work) if spec.ranks == 1 else launch(replay_stretches, spec.ranks, *work)[0]
-    return _conclude(str(run), stretches, sorted(changes))
+    return _conclude(str(run), stretches, changes)
 
 
 def _obstacle(settings: Settings, flags: Settings, claims: Claims) -> str | None:
@@ -97,21 +96,21 @@ def _obstacle(settings: Settings, flags: Settings, claims: Claims) -> str | None
     return None
 
 
-def _spec(run: Path, stored: StoredRun, flags: Settings, first: Stretch, notify: Notify) -> RunSpec:
+def _spec(stored: StoredRun, flags: Settings, first: Stretch, notify: Notify) -> RunSpec:
     """If the first weights cannot be had, `first` is marked so, and the other stretches go ahead."""
     try:
-        return replay.replay_spec(run, stored, flags, first.start == 0, notify)
+        return plan(Replay(stored, flags, first.start == 0, notify))
     except UsageError as error:
-        if first.start or "init" in flags or "init" not in stored.settings:
+        if first.start or "init" in flags or "init" not in stored.config.settings:
             raise
-        spec = replay.replay_spec(run, stored, flags, False, notify)
+        spec = plan(Replay(stored, flags, False, notify))
         first.verdict = "cannot tell"
         first.reason = f"it needs the first weights, which --init can name: {error}"
         return spec
 
 
-def _conclude(run: str, stretches: list[Stretch], changes: list[str]) -> Audit:
-    causes = [f"this is not the recipe that the run recorded: {'; '.join(changes)}"] if changes else []
+def _conclude(run: str, stretches: list[Stretch], changes: Changes) -> Audit:
+    causes = [f"this is not the recipe that the run recorded: {describe(changes)}"] if changes else []
     if (last := stretches[-1]).verdict == "different":
         reason = "; ".join([f"at step {last.step}, {last.reason}", *causes])
         return Audit(run, "different", reason, last.step, stretches)

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from samestep.checkpoint.manifest import FORMAT
 from samestep.checkpoint.model_file import model_path, read_model
 from samestep.errors import UsageError
-from samestep.report.metrics import read_metrics, read_summary
-from samestep.run import replay
-from samestep.run.resume import StoredRun, read_run_config
 from samestep.run.run_folder import BEST, CONFIG
-from samestep.run.spec import Notify
+from samestep.run.stored import StoredRun, read_run_config
 from samestep.version import __version__
 
 
@@ -22,34 +20,33 @@ class Claims:
     summary: dict[str, Any]
     best: dict[str, Any]  # the header of the model in best/
     facts: dict[str, Any]  # the newest manifest, or else the summary: both have the recipe and the platform
-    eval_batches: list[
-        int
-    ]  # that a validation may have covered, since a resume may change the flag; 0 is all
+    eval_batches: list[int]  # each value that the flag has had, and 0 for all of the split
 
     @property
     def by_another_version(self) -> bool:
-        """Its kernels may have rounded differently. The first release did not record raised --steps either."""
-        version, recipe = self.facts.get("samestep", __version__), self.facts.get("recipe", {})
-        return version != __version__ or "earlier" not in recipe
+        """Whether its kernels may have rounded differently."""
+        return (
+            self.facts.get("samestep", __version__) != __version__
+            or self.facts.get("format", FORMAT) < FORMAT
+        )
 
     def hash_at(self, step: int) -> str | None:
         return self.rows[step][0].get("hash") if step in self.rows else None
 
 
-def read_claims(run: Path, stored: StoredRun, warn: Notify) -> Claims:
-    checkpoints, summary = replay.checkpoints(run), read_summary(run) or {}
+def read_claims(run: StoredRun) -> Claims:
+    batches = [run.config.settings["eval_batches"], 0]
     rows: dict[int, list[dict[str, Any]]] = {}
-    for row in read_metrics(run, warn):
+    for row in run.rows:
         rows.setdefault(row["step"], []).append(row)
     best = {}
-    if (path := model_path(run / BEST)).exists():
+    if (path := model_path(run.folder / BEST)).exists():
         try:
             best = read_model(path)[0]
         except UsageError as error:
-            warn(f"the best model is left out of the audit: {error}")
-    batches = [stored.settings["eval_batches"], 0]
-    for checkpoint in checkpoints.values():
+            run.warn(f"the best model is left out of the audit: {error}")
+    for checkpoint in run.checkpoints.values():
         with contextlib.suppress(UsageError):
-            batches.append(read_run_config(checkpoint / CONFIG)["eval_batches"])
-    facts = stored.manifest.contents if stored.manifest else summary
-    return Claims(checkpoints, rows, summary, best, facts, list(dict.fromkeys(batches)))
+            batches.append(read_run_config(checkpoint / CONFIG).settings["eval_batches"])
+    facts = run.newest.contents if run.newest else run.summary
+    return Claims(run.checkpoints, rows, run.summary, best, facts, list(dict.fromkeys(batches)))

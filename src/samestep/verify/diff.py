@@ -7,20 +7,14 @@ from typing import Any
 
 import torch
 
-from samestep.checkpoint.manifest import CHECKPOINTS, Damaged, Manifest, complete, read_manifest
+from samestep.checkpoint.manifest import Manifest
 from samestep.checkpoint.saved import read_tensor
-from samestep.config.file import read_config
-from samestep.config.flags import Settings, TrainConfig
-from samestep.config.recipe import OPTIONAL, recipe_of
-from samestep.errors import UsageError
-from samestep.report.metrics import read_metrics, read_summary
-from samestep.run.run_folder import CONFIG
+from samestep.config.flags import Settings, with_role
+from samestep.config.recipe import Changes, changes
+from samestep.run.stored import StoredRun
 
 FORMAT = 1
 NOT_BITS = {"format", "exchange_ms", "tokens_per_second", "mfu"}
-LAYOUT = ("ranks", "tp", "zero", "recompute", "shared_memory")
-
-Changes = dict[str, tuple[Any, Any]]  # name -> its value in each run
 
 
 @dataclass(frozen=True)
@@ -63,65 +57,32 @@ class Diff:
         return {"format": FORMAT, **asdict(self)}
 
 
-class _Run:
-    def __init__(self, folder: Path) -> None:
-        self.notes: list[str] = []
-        self.rows = {row["step"]: row for row in read_metrics(folder, self.notes.append)}
-        self.manifests: dict[int, Manifest] = {}
-        for path in complete(folder / CHECKPOINTS):
-            try:
-                manifest = read_manifest(path)
-                self.manifests[manifest["step"]] = manifest
-            except Damaged as error:
-                self.notes.append(f"{path} is damaged ({error})")
-        self.step = max([0, *self.rows, *self.manifests])
-        summary = read_summary(folder) or {}
-        # A run that was resumed and then killed still has the summary of its earlier stop.
-        self.weights_sha256 = summary.get("weights_sha256") if summary.get("step") == self.step else None
-        self.settings: Settings = {}
-        try:
-            self.settings = read_config(folder / CONFIG)
-        except UsageError as error:
-            self.notes.append(str(error))
-        newest = self.manifests[max(self.manifests)].contents if self.manifests else {}
-        sources = [summary, newest] if self.weights_sha256 else [newest, summary]
-        self.recipe: Settings
-        self.platform: Settings
-        self.recipe, self.platform = (
-            next((each[key] for each in sources if isinstance(each.get(key), dict)), {})
-            for key in ("recipe", "platform")
-        )
-        if not self.recipe and self.settings:
-            self.recipe = recipe_of(TrainConfig.of(self.settings))
-        self.layout = {name: summary.get(name, self.settings.get(name)) for name in LAYOUT}
-        self.notes += [
-            f"{folder} does not record its {what}"
-            for what, known in (("recipe", self.recipe), ("platform", self.platform))
-            if not known
-        ]
+def _layout(run: StoredRun) -> Settings:
+    settings = run.config_if_any.settings | run.summary  # only the summary knows how many ranks were chosen
+    return {name: settings[name] for name in with_role("layout") if name in settings}
 
 
-def _changes(first: dict[str, Any], second: dict[str, Any]) -> Changes:
-    first, second = ({**dict.fromkeys(OPTIONAL, "unset"), **each} for each in (first, second))
-    pairs = {name: (value, second.get(name)) for name, value in first.items()}
-    return {name: pair for name, pair in pairs.items() if None not in pair and pair[0] != pair[1]}
-
-
-def _parting(first: _Run, second: _Run) -> Parting | None:
+def _parting(first: StoredRun, second: StoredRun) -> Parting | None:
+    """Find the first step whose logged numbers differ."""
     # Validation follows the output flags, and covers more text at a run's last step.
-    alike = all(first.settings.get(name) == second.settings.get(name) for name in ("eval_batches", "steps"))
-    for step in sorted(first.rows.keys() & second.rows.keys()):
-        a, b = first.rows[step], second.rows[step]
-        ignored = NOT_BITS | ({"hash"} if alike and first.settings else {"hash", "val_loss"})
-        names = [name for name in a if name in b and name not in ignored]
+    settings, other = first.config_if_any.settings, second.config_if_any.settings
+    validated_alike = settings and all(
+        settings.get(name) == other.get(name) for name in ("eval_batches", "steps")
+    )
+    ours, theirs = ({row["step"]: row for row in run.rows} for run in (first, second))
+    for step in sorted(ours.keys() & theirs.keys()):
+        a, b = ours[step], theirs[step]
+        names = [name for name in a if name in b and name not in (*NOT_BITS, "hash")]
+        if not validated_alike:
+            names = [name for name in names if not name.startswith("val_loss")]
         if columns := {name: (a[name], b[name]) for name in names if repr(a[name]) != repr(b[name])}:
             return Parting(step, columns)
     return None
 
 
-def _hash_step(first: _Run, second: _Run) -> int | None:
+def _hash_step(first: StoredRun, second: StoredRun) -> int | None:
     ours, theirs = (
-        {step: row["hash"] for step, row in run.rows.items() if "hash" in row} for run in (first, second)
+        {row["step"]: row["hash"] for row in run.rows if "hash" in row} for run in (first, second)
     )
     if 1 not in ours or 1 not in theirs:
         return None  # each hash follows from the last, so chains that began at different steps never agree
@@ -154,15 +115,6 @@ def _tensor_gap(first: Manifest, second: Manifest) -> TensorGap | None:
     return None
 
 
-def _intact(manifest: Manifest, notes: list[str]) -> bool:
-    try:
-        manifest.check_files()
-    except Damaged as error:
-        notes.append(f"{manifest.path} is damaged ({error})")
-        return False
-    return True
-
-
 def _conclude(diff: Diff) -> tuple[str, str]:
     (steps, other_steps), (digest, other_digest) = diff.steps, diff.weights_sha256
     hashed = steps == other_steps and digest and other_digest
@@ -189,22 +141,29 @@ def _conclude(diff: Diff) -> tuple[str, str]:
 
 
 def compare(first_folder: Path, second_folder: Path) -> Diff:
-    first, second = _Run(first_folder), _Run(second_folder)
+    notes: list[str] = []
+    first, second = StoredRun(first_folder, notes.append), StoredRun(second_folder, notes.append)
     diff = Diff(
         runs=(str(first_folder), str(second_folder)),
         steps=(first.step, second.step),
-        recipe=_changes(first.recipe, second.recipe),
-        platform=_changes(first.platform, second.platform),
-        layout=_changes(first.layout, second.layout),
+        recipe=changes(first.recipe, second.recipe),
+        platform=changes(first.platform, second.platform),
+        layout=changes(_layout(first), _layout(second)),
         metrics=_parting(first, second),
-        weights_sha256=(first.weights_sha256, second.weights_sha256),
+        weights_sha256=(
+            first.final_summary.get("weights_sha256"),
+            second.final_summary.get("weights_sha256"),
+        ),
         hash_step=_hash_step(first, second),
-        notes=first.notes + second.notes,
+        notes=notes,
     )
-    for step in sorted(first.manifests.keys() & second.manifests.keys()):
-        pair = first.manifests[step], second.manifests[step]
-        if all(_intact(manifest, diff.notes) for manifest in pair):
-            diff.tensor = _tensor_gap(*pair)
+    for run in (first, second):
+        if not run.recipe or not run.platform:
+            notes.append(f"{run.folder} does not record its {'platform' if run.recipe else 'recipe'}")
+    for step in sorted(first.checkpoints.keys() & second.checkpoints.keys()):
+        ours, theirs = first.intact(step), second.intact(step)
+        if ours and theirs:
+            diff.tensor = _tensor_gap(ours, theirs)
             if diff.tensor:
                 break
             diff.equal_checkpoints.append(step)

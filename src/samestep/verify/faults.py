@@ -1,5 +1,7 @@
 """Mistakes that data-parallel code often makes, planted so that a user can watch them being caught."""
 
+from dataclasses import replace
+
 from samestep.data.micro_batches import MicroBatch, TokenBatches
 from samestep.data.mixture import Mixture
 from samestep.engine.callback import Callback
@@ -31,17 +33,17 @@ class _SumForMean(Callback):
 def plant(fault: Fault | None, trainer: Trainer) -> None:
     """Make the trainer commit this fault. Like the real mistakes, it spares a lone data-parallel rank."""
     dp, accumulator = trainer.mesh.dp, trainer.engine.accumulator
-    mixture, size = trainer.batches.mixture, trainer.batches.size
+    mixture, batch, size = trainer.batches.mixture, trainer.batches.batch, trainer.batches.size
     if dp.size == 1:
         return
     if fault == "sampler-seed":
-        seed = trainer.config.step.seed + dp.index
-        accumulator.batches = TokenBatches(Mixture(mixture.phases, mixture.batch, seed), size)
+        phases = [replace(phase, seed=phase.seed + dp.index) for phase in mixture.phases]
+        accumulator.batches = TokenBatches(Mixture(phases), batch, size)
     elif fault == "same-samples":
-        accumulator.batches = batches = _SameSamples(mixture, size)
+        accumulator.batches = batches = _SameSamples(mixture, batch, size)
         batches.first = accumulator.reducer.mine.start
     elif fault == "dropped-micro-batch":
-        accumulator.batches = _LastDropped(mixture, size)
+        accumulator.batches = _LastDropped(mixture, batch, size)
     elif fault == "sum-for-mean":
         trainer.engine.callbacks.append(_SumForMean(dp.size))
     elif fault == "scaled-lr":

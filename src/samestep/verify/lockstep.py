@@ -208,8 +208,7 @@ class Follower(Callback):
         before = {name: weight.clone() for name, weight in self._parameters.items()}
         for name, weight in self._parameters.items():
             weight.grad = self._mean[name] if name in self._used else None
-        config = self.config.at(step)
-        lr = scheduled_rate(config.update, step, config.step.steps)
+        lr = scheduled_rate(self.config.update, step, self.config.step.steps)
         error = abs(ratio_of(row["grad_norm"], self._plain.step(lr)) - 1)
         self._judge("grad_norm", error, "norm", "it is added or divided wrongly")
         # Against the peak, since a schedule may end at zero.

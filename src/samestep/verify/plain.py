@@ -96,7 +96,7 @@ class PlainLoop:
         self._source = spec.dataset()
 
     def batches(self, step: int) -> list[MicroBatch]:
-        size, rows, batches = self.spec.micro_batch, self._source.batch, []
+        size, rows, batches = self.spec.micro_batch, self.spec.config.step.sequences, []
         for index, first in enumerate(range(0, rows, size)):
             tokens = self._source.rows(step, first, min(first + size, rows))
             batches.append(MicroBatch.of(tokens, step=step, index=index, first_row=first))

@@ -11,7 +11,7 @@ import torch
 from samestep.checkpoint import store
 from samestep.checkpoint.manifest import Damaged, Manifest, read_manifest
 from samestep.checkpoint.model_file import weights_sha256
-from samestep.config.record import phase_at
+from samestep.earlier import values_at
 from samestep.engine.callback import StepResult
 from samestep.engine.running_hash import chain
 from samestep.engine.tensors import as_bytes
@@ -65,8 +65,7 @@ class Auditor:
 
     def __init__(self, trainer: Trainer, claims: Claims) -> None:
         self.trainer, self.claims, self.world = trainer, claims, trainer.mesh.world
-        self.config = trainer.spec.config
-        self.portable = self.config.kernels.portable
+        self.spec = trainer.spec
         self._validation = functools.cache(self._evaluate)
         self.running_hash = ""
         self.gaps: list[int] = []  # steps of this stretch that the log lacks
@@ -84,7 +83,7 @@ class Auditor:
                 self._compare_state(self._manifest(stretch.stop))
         except Difference as difference:
             stretch.verdict, (stretch.step, stretch.reason) = "different", difference.args
-            if not self.portable and self.claims.by_another_version:
+            if not self.spec.at(stretch.step or 1).config.kernels.portable and self.claims.by_another_version:
                 stretch.verdict = "cannot tell"
                 stretch.reason = (
                     f"at step {stretch.step}, {stretch.reason}, but another samestep made the run"
@@ -94,15 +93,16 @@ class Auditor:
             stretch.reason = f"nothing differs, but the log lacks step {self.gaps[0]}" if self.gaps else ""
 
     def _other_platform(self, stretch: Stretch) -> str | None:
-        if self.portable:
-            return None
-        if not (platform := self.claims.facts.get("platform")):
-            return "the run has not recorded its platform yet"
-        moves, flags = platform.get("earlier", ()), self.claims.facts["recipe"].get("earlier", ())
-        ends = [phase["until"] for phase in (*moves, *flags)]
+        platform, recipe = self.claims.facts.get("platform", {}), self.claims.facts.get("recipe", {})
+        ends = [entry["until"] for facts in (platform, recipe) for entry in facts.get("earlier", ())]
         for step in [*(end for end in ends if stretch.start < end < stretch.stop), stretch.stop]:
-            then = platform | phase_at(moves, step) | phase_at(flags, step)
-            threads = {"threads": self.config.at(step).kernels.threads}
+            kernels = self.spec.at(step).config.kernels
+            if kernels.portable:
+                continue
+            if not platform:
+                return "the run has not recorded its platform yet"
+            then, threads = values_at(platform, step), {"threads": kernels.threads}
+            then["threads"] = values_at(recipe, step).get("threads", then["threads"])
             for now in self.world.gather_json(hardware.describe(self.trainer.mesh.device) | threads):
                 if changes := hardware.platform_changes(then, now):
                     return f"another platform ({'; '.join(changes)}), and only --ops portable has the same bits there"
@@ -139,7 +139,10 @@ class Auditor:
         self.running_hash = manifest["progress"].get("running_hash", "")
         before, after = self.claims.hash_at(step - 1), self.claims.hash_at(step)
         found = chain(before or "", self.trainer.checksum())
-        if after and (self.running_hash != after or ((before or step == 1) and found != after)):
+        # The checksum follows the slices, which a branch may have changed here.
+        resliced = self.spec.at(step).config.step.slices != self.trainer.config.step.slices
+        can_chain = (before or step == 1) and not resliced
+        if after and (self.running_hash != after or (can_chain and found != after)):
             raise Difference(step, f"{manifest.path} does not have the hash that the log has")
 
     def _compare_step(self, result: StepResult) -> None:
@@ -166,7 +169,7 @@ class Auditor:
         """Raise at the first figure of `record` that the replay does not give, validation losses included."""
         step = self.trainer.steps_done
         # The rows that a branch took over from its parent may be of other validation data.
-        if record.get("val_loss") is not None and step > self.config.record.branched_at:
+        if record.get("val_loss") is not None and step > self.spec.record.branched_at:
             found = (each for batches in self.claims.eval_batches for each in self._validation(step, batches))
             usual = self._validation(step, self.claims.eval_batches[0])[0]
             figures = next((each for each in found if each["val_loss"] == record["val_loss"]), usual)

@@ -10,11 +10,12 @@ from helpers import TINY, command, on_two_then_three_ranks, train
 from models.support import CHATML, END, PIRATE, START, chat_tokenizer, conversations, publish_chat
 
 from samestep.checkpoint import hf_files
+from samestep.config.request import Request
 from samestep.data.chat.records import parse_record
 from samestep.data.chat.rendering import rows_of, target_mask
 from samestep.data.chat.template import ChatTemplate
 from samestep.errors import UsageError
-from samestep.run.spec import Request, resolve_run
+from samestep.run.plan import resolve_run
 
 # In the manner of several families. « and » stand where transformers is told that a reply begins and ends.
 TEMPLATES = {
@@ -190,3 +191,11 @@ def test_a_new_model_learns_its_tokenizer_from_conversations(tmp_path):
     run = train(tmp_path / "run", PIRATE, TINY, flags)
     assert "matey.<|endoftext|>⟧" in run.result.out
     assert json.loads(command("eval", run.folder, "--json").out)["loss"] == run.summary["val_loss"]
+
+
+def test_a_branch_may_change_the_template_of_an_adapter(source, tmp_path):
+    flags = "--lora 2 --batch 2 --steps 2 --stop-after 1 --ranks 1 --init"
+    first = train(tmp_path / "first", PIRATE, flags, source)
+    branch = train(tmp_path / "branch", "--from", first.folder, "--chat-template plain --ranks 1")
+    assert "<|im_start|>" in first.result.out and "<|im_start|>" not in branch.result.out
+    assert command("audit", branch.folder, "--ranks 1").status == 0
