@@ -18,6 +18,13 @@ def cache_folder() -> Path:
     return Path(os.path.abspath(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default)), "samestep")
 
 
+def make_private(folder: Path) -> None:
+    """Make a folder of the cache that only its owner can enter: it holds users' text and weights as they are."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with contextlib.suppress(PermissionError):  # another user's, who has chosen to share it
+        folder.chmod(0o700)
+
+
 def sync(path: Path) -> None:
     """Flush a file, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -36,6 +43,9 @@ def replacing(path: Path) -> Iterator[Path]:
         sync(draft)
         draft.replace(path)
         sync(path.parent)
+    except OSError as error:
+        error.filename = error.filename or str(path)  # a failed write names no file
+        raise
     finally:
         draft.unlink(missing_ok=True)
 

@@ -227,7 +227,7 @@ def test_frozen_weights_or_buffers_that_have_changed_are_refused(corpus, tmp_pat
     run = train(tmp_path / "run", corpus, STEP, "--ranks 1 --stop-after 1 --model", net)
     scale.write_text("1.000001")
     result = command("train --resume --out", run.folder, "--model", net)
-    assert result.status == 2 and "frozen_state has changed" in result.err
+    assert result.status == 2 and "frozen state has changed" in result.err
     with pytest.raises(samestep.UsageError, match="other frozen weights or buffers"):
         samestep.load(run.folder, net)
 

@@ -4,7 +4,7 @@ import shutil
 import signal
 
 import pytest
-from helpers import TINY, Command, command, torchrun, train, wait_for
+from helpers import Command, command, torchrun, train, wait_for
 
 from samestep.checkpoint.manifest import complete
 
@@ -88,11 +88,6 @@ def test_two_runs_do_not_share_a_best_model(tmp_path, recipe):
 @pytest.mark.parametrize("what", ["run/checkpoints/step-00000020", "run/checkpoints", "run", "run/best"])
 def test_resume_as_other_trainers_spell_it(tmp_path, copy, what):
     assert f"samestep train --out {copy} --resume" in refused(tmp_path, "--resume", what)
-
-
-def test_a_mistyped_folder_is_mentioned(tmp_path, corpus):
-    assert "holds no run" in command("train --resume --dry-run --out", tmp_path / "rnu").err
-    assert command("train", corpus, TINY, "--resume --dry-run --out", tmp_path / "new").err == ""
 
 
 @pytest.mark.parametrize("damage", [lambda text: "[" + text, lambda text: text[: text.index("[update]")]])

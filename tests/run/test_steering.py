@@ -46,7 +46,7 @@ def refused(*args):
 
 def test_each_validation_file_has_its_own_loss(corpus, digits, tmp_path):
     short = tmp_path / "short.txt"
-    short.write_text(corpus.read_text()[:100])
+    short.write_text(corpus.read_text()[100:0:-1])
     run = train(tmp_path / "run", corpus, NO_VAL_TOKENS, "--ranks 2 --val", digits, short)
     assert sha(run) == sha(train(tmp_path / "all", corpus, TINY, "--ranks 1 --val-tokens 0"))
     losses = run.summary["val_losses"]

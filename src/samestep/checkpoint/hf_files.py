@@ -61,6 +61,8 @@ def parse(files: Files, name: str) -> dict[str, Any]:
         ) from error
     if not isinstance(contents, dict):
         raise UsageError(f"the model's {name} does not hold a JSON object; download it again")
+    if name == CONFIG and not isinstance(contents.get("architectures"), list | None):
+        raise UsageError(f"architectures in the model's {name} must be a list of names; correct it")
     return contents
 
 

@@ -1,6 +1,7 @@
 """`samestep chat`."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,8 @@ class Options(StoredModel):
 
 
 def _messages() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # so that `require_text` can name the line
     if not sys.stdin.isatty():
         yield from sys.stdin
         return
@@ -41,6 +44,7 @@ def _messages() -> Iterator[str]:
 
 def main(argv: Sequence[str]) -> int:
     options = parse(Options, argv, "chat")
+    console.require_text(options.system or "", "--system")
     from samestep.checkpoint import hf_files
     from samestep.generate.text import TextGenerator, until
     from samestep.hf.locate import tokenizer_of
@@ -56,6 +60,7 @@ def main(argv: Sequence[str]) -> int:
     room = writer.spec.seq - min(options.sampling.tokens, writer.spec.seq // 2)
     history: list[dict[str, str]] = []
     for turn, text in enumerate(filter(None, map(str.strip, _messages()))):
+        console.require_text(text, "this message")
         if text == "/new":
             history.clear()
             continue

@@ -7,12 +7,22 @@ import sys
 from collections.abc import Iterable
 from typing import Any, TextIO
 
+from samestep.errors import UsageError
+
 # Control characters but for tab and newline, direction overrides, and bytes that were not text.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     return _UNSAFE.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def require_text(text: str, what: str) -> None:
+    """Refuse an argument or a line of input whose bytes did not decode."""
+    if re.search("[\ud800-\udfff]", text):
+        raise UsageError(
+            f"{what} is not valid UTF-8: {text[:60]}. Convert it, as with iconv -f latin1 -t utf-8"
+        )
 
 
 class _Dispensable:

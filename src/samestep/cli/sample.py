@@ -44,6 +44,7 @@ def main(argv: Sequence[str]) -> int:
     from samestep.generate.prompts import Prompt, complete, read_prompts
     from samestep.generate.text import TextGenerator
 
+    console.require_text(options.prompt, "--prompt")
     text = unify_line_ends(options.prompt)
     prompts = (
         read_prompts(options.prompts) if options.prompts else [Prompt("--prompt", {"prompt": text}, text)]

@@ -22,7 +22,7 @@ class Options(Sources):
     resume: bool = False
     """Continue the run in --out, or start it if there is none. Flags left out keep their stored values."""
     parent: Annotated[Path | None, tyro.conf.arg(name="from", metavar="CHECKPOINT")] = None
-    """Branch off: go on from this checkpoint as a new run. Flags may change all but the model's shape and optimizer."""
+    """Go on from this checkpoint as a new run. Flags may change all but the shape."""
     stop_after: int | None = None
     """Save and stop after this step, with the schedule unchanged."""
     dry_run: bool = False

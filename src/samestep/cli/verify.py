@@ -44,6 +44,7 @@ def main(argv: Sequence[str]) -> int:
     with permanent_imports():
         from samestep.config.request import Request
         from samestep.mesh.rendezvous import current_job
+        from samestep.run.memory import require_room
         from samestep.run.plan import resolve_run
         from samestep.verify.suite import Suite
 
@@ -55,6 +56,7 @@ def main(argv: Sequence[str]) -> int:
     record = Record(derived=base.record.derived)
     request = Request(flags, CLASSIC if classic else base.settings, record=record)
     spec = resolve_run(request, console.note, console.warn)
+    require_room(spec, console.warn)
     steps = steps_to_run(spec.config.step.steps, options.stop_after)
     suite = Suite(spec, steps, options.inject, every_layout=not classic)
     if options.json:

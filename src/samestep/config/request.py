@@ -1,6 +1,7 @@
 """What the user asked `samestep train` for, and one spelling of the paths in it."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,7 +10,15 @@ from samestep.config.flags import Settings
 from samestep.config.origins import Flags, Origin
 from samestep.data import hub
 from samestep.data.chat.template import BUILT_IN
+from samestep.errors import UsageError
 from samestep.models import user_code
+
+# A name for a credential that is given text, or text in the form of a well-known key or of a URL with a password.
+_SECRET = re.compile(
+    r"(?i:((hf|hub|auth|access|api|bearer|private)_?(token|key)|\btoken|secret|secret_?key|passw(or)?d|credentials?)"
+    r"""['"]?\s*[=:](?!\s*(true|false|none|-?[\d.]+)\s*($|[,}]))(?!(''|"")$))"""
+    r"|\b(hf_|ghp_|sk-)[A-Za-z0-9-]{30,}|://[^/\s:]+:[^/\s]+@"
+)
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,16 @@ class Request:
     stop_after: int | None = None
     parent: Path | None = None  # the checkpoint that --from names
     record: Record = field(default_factory=Record)  # of the config file, if a run wrote it
+
+    def __post_init__(self) -> None:
+        for pair in (self.base | self.flags).get("model_args") or ():
+            if _SECRET.search(pair):
+                name = pair.partition("=")[0] if "=" in pair else "has a value that"
+                raise UsageError(
+                    f"--model-args {name} looks like a secret, and would be written into "
+                    "the config, the model file and the report. Put it in the environment, and read it from "
+                    "os.environ in your module"
+                )
 
     @property
     def given(self) -> Flags:

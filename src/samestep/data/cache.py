@@ -16,7 +16,7 @@ import numpy as np
 
 from samestep.data.tokens import IdFile, Stamp, stamp_of
 from samestep.errors import UsageError
-from samestep.files import cache_folder, replacing
+from samestep.files import cache_folder, make_private, replacing
 
 # Raise this whenever the layout changes, or the same files would give other ids.
 FORMAT = 1
@@ -82,6 +82,7 @@ def write(
     """`starts` is read and `notes` is called last, so `runs` may fill them."""
     dtype, count, digest = dtype_for(vocab_size), 0, hashlib.sha256()
     with replacing(path) as draft, draft.open("wb") as file:
+        draft.chmod(0o600)
         for ids in runs:
             data = ids.astype(dtype, copy=False).tobytes()
             file.write(data)
@@ -95,8 +96,10 @@ def write(
     return _entry(path, facts, stamp_of(path))
 
 
-def fetch(path: Path, build: Callable[[], Entry], notify: Callable[[str], None]) -> Entry:
-    """The entry at `path`. If it is not whole, one of the processes that want it calls `build`."""
+def fetch(path: Path, source: str, build: Callable[[], Entry], notify: Callable[[str], None]) -> Entry:
+    """Return the entry at `path`. If it is not whole, one of the processes that want it calls `build` on `source`."""
+    with contextlib.suppress(OSError):  # a cache that is only read need not be writable
+        make_private(path.parent)
     if entry := read(path):
         return entry
     try:
@@ -111,7 +114,7 @@ def fetch(path: Path, build: Callable[[], Entry], notify: Callable[[str], None])
             return build()
     except OSError as error:
         raise UsageError(
-            f"cannot write the token cache in {cache_folder()}: {error.strerror or error}. "
+            f"cannot write the token cache in {cache_folder()} for {source}: {error.strerror or error}. "
             "Set SAMESTEP_CACHE to a writable folder with enough space."
         ) from None
 

@@ -193,7 +193,7 @@ def tokenizer_for(
             each.check_unchanged()
         return cache.write(path, [], made.vocab_size, made.to_json())
 
-    tokenizer = Tokenizer.from_json(cache.fetch(path, build, notify).tokenizer)
+    tokenizer = Tokenizer.from_json(cache.fetch(path, listing(text.names), build, notify).tokenizer)
     if bpe_size is not None and tokenizer.vocab_size < bpe_size:
         notify(f"the corpus has enough text for only {tokenizer.vocab_size:,} of bpe:{bpe_size}'s ids")
     return tokenizer

@@ -143,7 +143,7 @@ def _tokenized(
             path, ids, tokenizer.vocab_size, tokenizer.to_json(), None if is_one_text else starts
         )
 
-    entry = cache.fetch(path, build, notify)
+    entry = cache.fetch(path, listing(text.names), build, notify)
     if entry.starts is None:
         return entry.ids, [listing(text.names)], [0]
     return entry.ids, text.names[: len(entry.starts)], entry.starts

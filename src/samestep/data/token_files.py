@@ -76,7 +76,8 @@ def _unpacked(path: Path, notify: Callable[[str], None]) -> tuple[Path, int]:
                     raise UsageError(f"{path} ends inside an id: it is cut short or is not a token file.")
                 yield np.frombuffer(block, "<u2")
 
-    return place, 2 * len(cache.fetch(place, lambda: cache.write(place, contents(), 1 << 16, ""), notify).ids)
+    entry = cache.fetch(place, str(path), lambda: cache.write(place, contents(), 1 << 16, ""), notify)
+    return place, 2 * len(entry.ids)
 
 
 def checked_blocks(file: IdFile, vocab_size: int) -> Iterator[np.ndarray]:

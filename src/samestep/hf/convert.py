@@ -10,7 +10,7 @@ from torch import Tensor
 from samestep.checkpoint.model_file import write_weights
 from samestep.data.chat.template import import_transformers
 from samestep.errors import UsageError
-from samestep.files import cache_folder
+from samestep.files import cache_folder, make_private
 from samestep.mesh.hardware import one_thread
 from samestep.models import foreign
 from samestep.models.huggingface import HuggingFaceSpec, auto_class, library_config
@@ -28,7 +28,7 @@ def convert(spec: HuggingFaceSpec, folder: Path, name: str) -> Path:
     ]
     key = hashlib.sha256(repr((transformers.__version__, stamps)).encode()).hexdigest()
     path = cache_folder() / "models" / f"{key}.safetensors"
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_private(path.parent)
     with FileLock(path.with_suffix(".lock")):  # under torchrun every rank comes here
         if not path.is_file():
             tensors = sorted(_loaded(spec, folder, name).items())

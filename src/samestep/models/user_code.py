@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import hashlib
+import math
 import os
 import sys
 import traceback
@@ -49,6 +50,19 @@ def normalised(settings: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
+class _NamedConstants(ast.NodeTransformer):
+    """Reads `inf` and `nan`, as `repr` writes them, and `true` and `false`."""
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        values: dict[str, Any] = {"inf": math.inf, "nan": math.nan, "true": True, "false": False}
+        return ast.Constant(values[node.id]) if node.id in values else node
+
+
+def parse_literal(text: str) -> Any:
+    """Read a Python literal. Anything else raises ValueError, SyntaxError or TypeError."""
+    return ast.literal_eval(_NamedConstants().visit(ast.parse(text.strip(), mode="eval")))
+
+
 def parse_arguments(pairs: Sequence[str]) -> dict[str, Any]:
     """--model-args. A value is a Python literal if it reads as one, and otherwise text."""
     arguments = {}
@@ -59,7 +73,7 @@ def parse_arguments(pairs: Sequence[str]) -> dict[str, Any]:
         if key == "vocab_size":
             raise UsageError("the model is given vocab_size already; to change it, use --vocab-size")
         try:
-            arguments[key] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+            arguments[key] = parse_literal(text)
         except (ValueError, SyntaxError, TypeError):
             arguments[key] = text
     return arguments

@@ -17,7 +17,7 @@ FORMAT = 1
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
 # The fields of a recipe that are hashes, not flags.
-FINGERPRINTS = ("source", "frozen", "corpus", "earlier_corpus", "tokenizer", "init")
+FINGERPRINTS = ("source", "frozen_state", "corpus", "earlier_corpus", "tokenizer", "init")
 
 
 def finite(value: Any) -> Any:

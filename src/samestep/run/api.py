@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from samestep.errors import RunError, UsageError, flag
+from samestep.errors import RunError, UsageError, flag, flag_words
 
 if TYPE_CHECKING:
     from torch import nn
@@ -28,6 +28,7 @@ def train(*corpus: Location, **flags: Any) -> dict[str, Any]:
     and `model_args` a dict. The command runs in a new interpreter, so the bits do not depend on what this one has
     done, and an interrupt saves the run before it is raised here.
     """
+    from samestep.config.request import absolute
     from samestep.report.metrics import read_summary
     from samestep.run.run_folder import default_folder
 
@@ -35,8 +36,8 @@ def train(*corpus: Location, **flags: Any) -> dict[str, Any]:
         raise UsageError(
             "the file of the model starts a run as it is imported; put that under `if __name__ == '__main__':`"
         )
-    out = Path(flags.pop("out", None) or default_folder(bool(flags.get("resume"))))
-    words = [os.path.abspath(os.path.expanduser(path)) for path in corpus]
+    out = Path(flags.pop("out", None) or default_folder(bool(flags.get("resume")))).expanduser()
+    words = list(absolute({"corpus": map(os.fspath, corpus)})["corpus"])  # so that none passes for a flag
     words += [word for name, value in (flags | {"out": out}).items() for word in _words(name, value)]
     environment = os.environ | {
         INSIDE: "1",
@@ -92,13 +93,26 @@ def _relay_remarks(lines: IO[str], error: list[str]) -> None:
 def _words(name: str, value: Any) -> list[str]:
     if value is None:
         return []
-    if isinstance(value, bool):
-        return [flag(name if value else f"no_{name}")]
     if isinstance(value, Mapping):
-        return [flag(name), *(f"{key}={each!r}" for key, each in value.items())] if value else []
-    if isinstance(value, list | tuple):
-        return [flag(name), *map(str, value)]
+        spell = _literal if name == "model_args" else str
+        return flag_words(name, [f"{key}={spell(each)}" for key, each in value.items()]) if value else []
+    if isinstance(value, bool | list | tuple):
+        return flag_words(name, value)
     return [f"{flag(name)}={_target(value) if name == 'model' else value}"]
+
+
+def _literal(value: Any) -> str:
+    """Spell one of `model_args` so that the module gets the same value."""
+    from samestep.models.user_code import parse_literal
+
+    try:
+        parse_literal(repr(value))
+    except (ValueError, SyntaxError, TypeError):
+        raise UsageError(
+            f"model_args cannot hold a {type(value).__name__} such as {value!r}, since the recipe must record it. "
+            "Give plain numbers, text, and lists and dicts of those"
+        ) from None
+    return repr(value)
 
 
 def _target(model: Location | Callable[..., Any]) -> str:

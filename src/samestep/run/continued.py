@@ -19,7 +19,7 @@ from samestep.errors import UsageError, flag_words
 from samestep.hf.locate import find_model
 from samestep.models.kinds import KINDS
 from samestep.report.metrics import METRICS
-from samestep.run.data import Corpora, read_tokenizer
+from samestep.run.data import Corpora, read_tokenizer, refuse_leaks
 from samestep.run.run_folder import CONFIG
 from samestep.run.spec import RunSpec
 from samestep.run.start import NOT_INHERITED, Notify, Start
@@ -253,6 +253,7 @@ class Branch(Continued):
             raise UsageError(
                 f"{where} has taken step {taken[0]} already; to skip it, branch from an earlier checkpoint"
             )
+        refuse_leaks(spec.data, self.warn)
 
     def refuse(self, found: Changes) -> NoReturn:
         path = self.checkpoint.path

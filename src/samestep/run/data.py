@@ -17,6 +17,7 @@ from samestep.data import hub
 from samestep.data.chat.corpus import ChatCorpus, holds_conversations, learn_tokenizer, prepare_conversations
 from samestep.data.chat.fields import RepeatedName
 from samestep.data.config import DataConfig
+from samestep.data.leaks import share_trained_on
 from samestep.data.mixture import DataPhase, Rows
 from samestep.data.sources import select
 from samestep.data.tokenizer import Tokenizer
@@ -24,6 +25,7 @@ from samestep.errors import UsageError
 from samestep.mesh import hardware
 
 NEW_MODEL_CONTEXT = 8192  # the most that the data gets by default where no model sets a limit
+MOST_SHARED = 0.2  # of a validation source; honest splits share less, such as licences and greetings
 
 
 def is_chat(data: DataConfig, files: Files, *, text_field_given: bool, measuring: bool = False) -> bool:
@@ -184,6 +186,26 @@ def arrange(history: History, corpora: Corpora) -> RunData:
             DataPhase(phase.first_step - 1, training, data.weights or [1], step.sequences, step.seed)
         )
     return RunData(phases, list(validation))
+
+
+def refuse_leaks(data: RunData, warn: Callable[[str], None]) -> None:
+    """Refuse to validate on what any phase trains on."""
+    trained = {
+        source.key: source
+        for phase in data.phases
+        for source, weight in zip(phase.sources, phase.weights, strict=True)
+        if weight
+    }
+    for held_out in data.validation:
+        share, source = max(((share_trained_on(held_out, each), key) for key, each in trained.items()))
+        both = f"the validation data ({held_out.describe()}) is in the training data ({trained[source].describe()})"
+        if share >= MOST_SHARED:
+            raise UsageError(
+                f"much of {both}, of this run or before its --from, so its loss would be too low. "
+                "Give --val other text, or --val-tokens 0 to train without validation"
+            )
+        if share >= MOST_SHARED / 10:
+            warn(f"about {share:.0%} of {both}")
 
 
 def steps_for(history: History, data: RunData) -> int:

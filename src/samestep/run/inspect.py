@@ -18,6 +18,7 @@ from samestep.errors import UsageError
 from samestep.mesh.launch import launch
 from samestep.mesh.rendezvous import current_job
 from samestep.run.job import connect_for
+from samestep.run.memory import require_room
 from samestep.run.plan import Notify, plan
 from samestep.run.spec import RunSpec
 from samestep.run.start import Replay
@@ -41,6 +42,7 @@ def inspect(run: Path, step: int, flags: Settings, notify: Notify, warn: Notify)
             raise UsageError(
                 f"the corpus has changed since {run} read it; restore it, or name it with --corpus"
             )
+    require_room(spec, warn)
     first = start["step"] + 1 if start else 1
     notify(f"replaying steps {first} to {step} from {start.path if start else 'the first weights'}")
     alone = spec.ranks == 1 or current_job()

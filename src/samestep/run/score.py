@@ -12,7 +12,7 @@ import torch
 from samestep.checkpoint.saved import SavedModel
 from samestep.engine.objective import Objective
 from samestep.errors import RunError, UsageError
-from samestep.mesh import hardware
+from samestep.mesh import hardware, limits
 from samestep.mesh.launch import launch
 from samestep.mesh.mesh import Mesh, connect
 from samestep.mesh.rendezvous import current_job
@@ -20,6 +20,7 @@ from samestep.models.spec import Options
 from samestep.objectives.choose import choose_objective
 from samestep.ops.choose import choose_ops, usable_ops
 from samestep.run.assemble import lay_out
+from samestep.run.memory import KERNELS
 from samestep.run.score_config import ScoreConfig
 from samestep.run.score_text import Replies, Text, choose_text, run_settings
 from samestep.run.validation import mean_loss, rows_in_a_pass
@@ -58,7 +59,9 @@ def score(
         seq = text.parts[0].seq  # by default, enough for the longest
     bf16 = config.bf16
     if bf16 is None:
-        bf16 = bool(saved.recipe.get("bf16")) and hardware.has_bf16(device)
+        bf16 = bool(saved.recipe.get("bf16"))
+    elif bf16 and saved.recipe.get("ops") == "portable":
+        raise UsageError("a run of --ops portable has its own arithmetic, in fp32; leave --bf16 out")
     elif bf16 and "bf16" in saved.spec.unused:
         raise UsageError(f"a model of kind {saved.spec.kind} is computed in fp32 only; leave --bf16 out")
     rows = rows_in_a_pass(saved.recipe.get("micro_batch", 0) * saved.config.seq, seq)
@@ -67,6 +70,11 @@ def score(
     targets, available = text.targets, hardware.workers(device, task.threads)
     if device == "cuda" and (config.ranks or 1) > available:
         raise UsageError(f"--ranks {config.ranks} needs as many GPUs, and {available} are visible; lower it")
+    if (config.ranks or 1) * KERNELS > limits.host_memory():
+        raise UsageError(
+            f"--ranks {config.ranks} would not fit in this host's memory. The result does not depend on it, "
+            f"and {available} would use every core"
+        )
     job = current_job()
     ranks = config.ranks or max(1, min(available, targets // (rows * seq) // PASSES_A_RANK[device]))
     ranks = job.size if job else ranks

@@ -29,7 +29,7 @@ class ScoreConfig:
     t1: int | None = None
     """For a model that relaxes to an equilibrium: the Euler steps to take. Default: the run's."""
     bf16: bool | None = None
-    """Compute in bf16. Default: if the run did, and the hardware has it."""
+    """Compute in bf16. Default: if the run did."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto takes the GPUs if there are any."""
     ranks: int | None = None
@@ -37,3 +37,4 @@ class ScoreConfig:
 
     def __post_init__(self) -> None:
         require(self, ("seq", "t1", "ranks"), lambda value: value >= 1, "at least 1")
+        require(self, ("seq", "t1", "ranks"), lambda value: value < 1 << 31, "below 2**31")

@@ -17,7 +17,7 @@ from samestep.config.recipe import describe, other_run, recipe_of
 from samestep.config.request import Request, absolute
 from samestep.data.tokenizer import Tokenizer
 from samestep.errors import UsageError
-from samestep.run.data import Corpora, read_tokenizer, with_chat_defaults, with_pinned_datasets
+from samestep.run.data import Corpora, read_tokenizer, refuse_leaks, with_chat_defaults, with_pinned_datasets
 from samestep.run.pretrained import ModelSource, pretrained_settings, pretrained_tokenizer
 from samestep.run.run_folder import refuse_if_checkpoints_are_gone
 from samestep.run.spec import RunSpec
@@ -129,6 +129,10 @@ class Fresh(Start):
         self.unsaved = unsaved
         file = unsaved or ConfigFile(absolute(request.base), request.record)
         super().__init__(request, file, Origin.STORED if unsaved else Origin.FILE, notify, warn)
+        if len(request.flags.get("val", ())) > 1 and not self.asked.get("corpus"):
+            raise UsageError(
+                "--val has taken every name after it, which leaves no corpus; name the corpus first"
+            )
         if request.resume and not unsaved:
             self._require_a_run_to_start()
 
@@ -161,6 +165,7 @@ class Fresh(Start):
                 "the corpus has changed since this config was written, so the run would not be the same. Restore it. "
                 "To train on it as it is, name it on the command line, or remove corpus_sha256 from the config"
             )
+        refuse_leaks(spec.data, self.warn)
         if step := self.record.corrected_at:
             self.warn(f"up to step {step} an earlier samestep read other ids, so the hash will differ")
 

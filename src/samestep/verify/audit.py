@@ -3,6 +3,7 @@
 A *stretch* is the steps from one checkpoint, or from the first weights, to the next checkpoint or the log's end.
 """
 
+import glob
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -16,6 +17,7 @@ from samestep.data import hub
 from samestep.errors import UsageError, flag
 from samestep.mesh.launch import launch
 from samestep.ops import portable
+from samestep.run.memory import require_room
 from samestep.run.plan import Notify, plan
 from samestep.run.spec import RunSpec
 from samestep.run.start import Replay
@@ -71,6 +73,7 @@ def audit(
             str(run), reason=f"up to step {step} an earlier samestep read other ids; name a later --step"
         )
 
+    require_room(spec, warn)
     work = (spec, claims, chosen, done)
     stretches = replay_stretches(*work) if spec.ranks == 1 else launch(replay_stretches, spec.ranks, *work)[0]
     return _conclude(str(run), stretches, changes)
@@ -85,15 +88,16 @@ def _obstacle(settings: Settings, flags: Settings, claims: Claims) -> str | None
     if version != portable.VERSION:
         return f"the run has version {version} of --ops portable, and this samestep has {portable.VERSION}"
     for name in ("corpus", "val"):
-        if gone := [
-            path
-            for path in (settings | flags).get(name, ())
-            if not (os.path.exists(path) or hub.is_dataset(path))
-        ]:
+        if gone := [path for path in (settings | flags).get(name, ()) if not _is_here(path)]:
             if name in flags:
                 raise UsageError(f"{flag(name)} {gone[0]} does not exist")
             return f"{gone[0]} is not here; say where it is with {flag(name)}"
     return None
+
+
+def _is_here(argument: str) -> bool:
+    path = os.path.expanduser(argument)
+    return hub.is_dataset(argument) or os.path.exists(path) or bool(glob.glob(path, recursive=True))
 
 
 def _spec(stored: StoredRun, flags: Settings, first: Stretch, notify: Notify) -> RunSpec:

@@ -88,7 +88,7 @@ def tokenized(
 
         return cache.write(path, runs(), 2 * tokenizer.vocab_size, "", reader.starts, reader.notes)
 
-    entry = cache.fetch(path, build, notify)
+    entry = cache.fetch(path, str(source.path), build, notify)
     notes = dict(entry.notes)
     records = np.array(notes.pop("records"), np.int64)
     return ChatFile(entry.ids, np.array(entry.starts, np.int64), records, Summary(**notes))
