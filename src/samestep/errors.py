@@ -35,6 +35,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def count_of(number: int, noun: str) -> str:
+    """Write "1 step" or "2,000 steps"."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}es" if noun.endswith("ch") else f"{number:,} {noun}s"
+
+
 def flag_words(name: str, value: Any) -> list[str]:
     """Spell a flag and its value as on a command line."""
     if isinstance(value, bool):

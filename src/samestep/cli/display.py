@@ -10,6 +10,7 @@ from typing import Any
 
 from samestep.cli import console
 from samestep.data.chat.corpus import ChatCorpus, Conversations
+from samestep.errors import count_of
 from samestep.mesh import hardware, limits
 from samestep.mesh.rendezvous import current_job
 from samestep.mesh.tree import split_evenly
@@ -23,10 +24,6 @@ def _line(label: str, text: str) -> None:
     console.say(f"{label:11}{text}")
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
-
-
 def _bytes(number: float) -> str:
     return f"{number / 1e9:.2f} GB" if number >= 1e9 else f"{number / 1e6:.1f} MB"
 
@@ -37,7 +34,7 @@ def _show_data(spec: RunSpec) -> None:
     for source, weight, epochs in zip(
         phase.sources, phase.weights, spec.dataset().epochs(steps), strict=True
     ):
-        share = f"{weight / sum(phase.weights):.1%}, " * (len(phase.sources) > 1)
+        share = f"{weight / sum(phase.weights):.1%}, " if len(phase.sources) > 1 else ""
         _line("train on", f"{source.describe()}; {share}{epochs:.3g} epochs")
     for text in [source.describe() for source in spec.data.validation] or ["nothing"]:
         _line("validate", text)
@@ -56,40 +53,45 @@ def _show_data(spec: RunSpec) -> None:
 
 
 def show_spec(spec: RunSpec, memory: bool) -> None:
-    config, model, layout = spec.config, spec.model, spec.config.layout
+    config, model = spec.config, spec.model
     _show_data(spec)
-    _line("model", model.summary() + f", by {config.step.rule}" * (not model.backpropagates))
+    _line("model", model.summary() if model.backpropagates else f"{model.summary()}, by {config.step.rule}")
     core, embedding = assemble.parameter_counts(spec.model)
     _line("parameters", f"{core:,} core + {embedding:,} embedding = {core + embedding:,} total")
     if model.lora:
         trained = sum(map(math.prod, model.stored_shapes().values()))
         _line(
             "lora",
-            f"rank {model.lora.rank} on {_count(len(model.lora.layers), 'layer')}: {trained:,} of those are trained",
+            f"rank {model.lora.rank} on {count_of(len(model.lora.layers), 'layer')}: {trained:,} of those are trained",
         )
         if ids := sorted({index for rows in model.lora.tokens.values() for index in rows}):
             tokens = " ".join(spec.corpus.tokenizer.decode([index]) for index in ids)
             _line("", f"among them the rows of {tokens}, which the base has not learnt")
     precision = "bf16" if config.kernels.bf16 else "fp32"
     update = f"{config.update.optimizer} at {config.update.max_lr:g}"
-    _line("recipe", f"{_count(config.step.steps, 'step')}, {update}, {precision}, seed {config.step.seed}")
+    _line("recipe", f"{count_of(config.step.steps, 'step')}, {update}, {precision}, seed {config.step.seed}")
+    _show_layout(spec)
+    if memory:
+        _show_memory(spec)
 
-    dp = spec.ranks // layout.tp
-    shares = [stop - start for start, stop in split_evenly(spec.micro_batches, dp)]
-    last = config.step.sequences % spec.micro_batch
-    split = (
-        f"{_count(spec.micro_batches, 'micro-batch')} of {spec.micro_batch}"
-        + f" (the last of {last})" * bool(last)
-    )
-    _line("step", f"{_count(config.step.sequences, 'sequence')} as {split}")
-    each = " + ".join(map(str, shares)) if dp <= 8 else f"{min(shares)} to {max(shares)}"
-    grid = f", tp {layout.tp} × dp {dp}" * (layout.tp > 1) + f", ZeRO-{layout.zero}" * (
-        dp > 1 and bool(layout.zero)
-    )
-    _line(
-        "layout",
-        f"{_count(spec.ranks, 'rank')} on {spec.device}{grid}" + f"; micro-batches {each}" * (dp > 1),
-    )
+
+def _show_layout(spec: RunSpec) -> None:
+    layout, sequences = spec.config.layout, spec.config.step.sequences
+    split = f"{count_of(spec.micro_batches, 'micro-batch')} of {spec.micro_batch}"
+    if last := sequences % spec.micro_batch:
+        split += f" (the last of {last})"
+    _line("step", f"{count_of(sequences, 'sequence')} as {split}")
+
+    dp, text = spec.ranks // layout.tp, f"{count_of(spec.ranks, 'rank')} on {spec.device}"
+    if layout.tp > 1:
+        text += f", tp {layout.tp} × dp {dp}"
+    if dp > 1 and layout.zero:
+        text += f", ZeRO-{layout.zero}"
+    if dp > 1:
+        shares = [stop - start for start, stop in split_evenly(spec.micro_batches, dp)]
+        each = " + ".join(map(str, shares)) if dp <= 8 else f"{min(shares)} to {max(shares)}"
+        text += f"; micro-batches {each}"
+    _line("layout", text)
     if spec.slices_from_tp:
         _line(
             "",
@@ -97,15 +99,13 @@ def show_spec(spec: RunSpec, memory: bool) -> None:
         )
     if advice := _idle_advice(spec, dp):
         _line("", advice)
-    if memory:
-        _show_memory(spec)
 
 
 def _show_memory(spec: RunSpec) -> None:
     needs = estimate(spec)
     rank = f"about {_bytes(needs.rank)} a rank at its peak"
     if spec.device == "cuda":
-        planned = ", planned for another machine" * bool(hardware.imagined_gpu)
+        planned = ", planned for another machine" if hardware.imagined_gpu else ""
         _line(
             "memory",
             f"{rank}, on a GPU of {_bytes(hardware.gpu_memory())}{planned}; {_bytes(needs.host)} on the host",
@@ -129,12 +129,10 @@ def _idle_advice(spec: RunSpec, dp: int) -> str | None:
         idle = (wanted - spec.micro_batches) * tp
         remedy = f"--micro-batch {sequences // wanted}" if sequences >= wanted else "a larger --batch"
         what = "rank" if dp > spec.micro_batches else noun
-        return (
-            f"no micro-batch is left for {_count(idle, what)}; {remedy} would give them work, as a new recipe"
-        )
+        return f"no micro-batch is left for {count_of(idle, what)}; {remedy} would give them work, as a new recipe"
     if dp < wanted:
         return (
-            f"{_count(available - spec.ranks, noun)} idle; --ranks {wanted * tp} gives the same bits sooner"
+            f"{count_of(available - spec.ranks, noun)} idle; --ranks {wanted * tp} gives the same bits sooner"
         )
     return None
 
@@ -151,10 +149,8 @@ class Progress(Listener):
         self._steps, self._first, self._began = steps, step, time.monotonic()
         self._every = max(1, steps // 20) if every is None else every
         self._seconds_a_token, self._rows = 0.0, 0
-        _line(
-            "run",
-            f"{spec.out}" + f", {'branched' if spec.parent else 'resumed'} after step {step}" * bool(step),
-        )
+        how = "branched" if spec.parent else "resumed"
+        _line("run", f"{spec.out}, {how} after step {step}" if step else str(spec.out))
         compiling = spec.config.kernels.compile and step < self._last
         if compiling:
             _line(
@@ -209,12 +205,11 @@ class Progress(Listener):
 def show_summary(spec: RunSpec, summary: Mapping[str, Any]) -> None:
     if summary["train_loss"] is not None:
         _line("train loss", f"first {summary['first_loss']:.4f}, last {summary['train_loss']:.4f}")
-    losses = (
-        []
-        if summary["best_val_loss"] is None
-        else [f"best {summary['best_val_loss']:.4f} at step {summary['best_step']}"]
-    )
-    losses += [] if summary["val_loss"] is None else [f"final {summary['val_loss']:.4f} on the whole split"]
+    losses = []
+    if summary["best_val_loss"] is not None:
+        losses.append(f"best {summary['best_val_loss']:.4f} at step {summary['best_step']}")
+    if summary["val_loss"] is not None:
+        losses.append(f"final {summary['val_loss']:.4f} on the whole split")
     if losses:
         _line("val loss", ", ".join(losses))
     for name, loss in summary.get("val_losses", {}).items():

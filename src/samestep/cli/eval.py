@@ -40,7 +40,7 @@ def main(argv: Sequence[str]) -> int:
             console.say(
                 f"{name.replace('_', ' '):15}{'none' if result[name] is None else f'{result[name]:.4f}'}"
             )
-        where = " of the validation split" * (result["split"] == "validation")
+        where = " of the validation split" if result["split"] == "validation" else ""
         console.say(
             f"{'tokens':15}{result['tokens']:,}{where} ({result['bytes']:,} bytes), in windows of {result['seq']:,}"
         )

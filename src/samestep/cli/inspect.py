@@ -57,7 +57,7 @@ def main(argv: Sequence[str]) -> int:
 def _show(found: dict[str, Any]) -> None:
     console.say(
         f"step {found['step']}  loss {found['loss']:.4f}  grad_norm {found['grad_norm']:.4g}  lr {found['lr']:.3g}"
-        + "  (had it not been left out by --skip-steps)" * found["left_out"]
+        + ("  (had it not been left out by --skip-steps)" if found["left_out"] else "")
     )
     console.say("\nrows, by loss")
     for row in sorted(found["rows"], key=lambda row: -math.inf if math.isnan(row["loss"]) else -row["loss"]):

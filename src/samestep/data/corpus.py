@@ -49,7 +49,8 @@ class Passage(Windows):
             first, end = [*stream.starts[index : index + 2], len(stream.tokens)][:2]
             if first >= stop:
                 break
-            found += [(stream.files[index], start <= first and end <= stop)] * (first < end)
+            if first < end:
+                found.append((stream.files[index], start <= first and end <= stop))
         return found
 
 
@@ -101,7 +102,8 @@ class Corpus:
                     "Add text, or lower --seq or --val-tokens"
                 )
             training.append(Passage(name, stream, 0, count - held_out, seq))
-            ends |= {name: (stream, held_out)} if held_out else {}
+            if held_out:
+                ends[name] = stream, held_out
         return training, [
             Passage(name, stream, max(0, len(stream.tokens) - count), len(stream.tokens), seq)
             for name, (stream, count) in ends.items()

@@ -138,8 +138,11 @@ def splits(paths: list[Path], argument: str) -> dict[Path, str | None]:
     found: dict[Path, str | None] = {}
     for path in paths:
         parts = path.relative_to(root).parts
-        names = parts if suffix(path) in _DATA_SUFFIXES else parts[:-1] if suffix(path) == ".md" else ()
-        found[path] = None if is_paperwork(path) else next(filter(None, map(split_named, names)), None)
+        if is_paperwork(path) or suffix(path) not in (*_DATA_SUFFIXES, ".md"):
+            found[path] = None
+            continue
+        names = parts[:-1] if suffix(path) == ".md" else parts
+        found[path] = next(filter(None, map(split_named, names)), None)
     named = [path for path in paths if found[path]]
     others = [path for path in paths if not found[path] and not is_paperwork(path)]
     present = {found[path] for path in named}

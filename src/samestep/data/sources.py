@@ -42,9 +42,12 @@ def select(config: DataConfig, notify: Callable[[str], None], measuring: bool = 
         for reason, paths in chooser.left_out.items():
             notify(f"left out, as {reason}: {listing(paths)}")
 
-    needed = {", ".join(config.corpus): [source for sources in training for source in sources]}
-    needed |= dict(zip(config.corpus, training, strict=True)) if config.weights else {}
-    for name, sources in [*validation.items(), *(needed.items() if config.corpus else ())]:
+    needed = list(validation.items())
+    if config.corpus:
+        needed.append((", ".join(config.corpus), [source for sources in training for source in sources]))
+    if config.weights:
+        needed += zip(config.corpus, training, strict=True)
+    for name, sources in needed:
         if not sources and (binary := chooser.left_out.get(BINARY)):
             raise UsageError(
                 f"{name} has only binary files: {listing(binary)}. Give plain text, JSON Lines, CSV, Parquet, "

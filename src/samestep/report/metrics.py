@@ -59,7 +59,7 @@ def read_metrics(run: Path, warn: Callable[[str], None] = lambda text: None) -> 
             if line.endswith(b"\n"):
                 spoiled.append(number)
     if spoiled:
-        more = f", as are {len(spoiled) - 1} later lines" * (len(spoiled) > 1)
+        more = f", as are {len(spoiled) - 1} later lines" if len(spoiled) > 1 else ""
         if not rows:
             raise UsageError(f"{path}, line {spoiled[0]}, is not a row of metrics, and nor is any other")
         warn(f"{path}, line {spoiled[0]}, is not a row of metrics, and is skipped{more}")

@@ -49,7 +49,7 @@ def _state(run: Run) -> str:
     else:
         state = f"stopped by {run.summary['stopped_by']}" if run.summary.get("stopped_by") else "stopped"
     skipped = sum(bool(row.get("skipped")) for row in run.rows)
-    return escape(state) + f", {skipped:,} skipped" * bool(skipped)
+    return escape(f"{state}, {skipped:,} skipped" if skipped else state)
 
 
 def _figures(run: Run) -> list[str]:

@@ -11,7 +11,7 @@ import torch
 
 from samestep.checkpoint.saved import SavedModel
 from samestep.engine.objective import Objective
-from samestep.errors import RunError, UsageError
+from samestep.errors import RunError, UsageError, count_of
 from samestep.mesh import hardware, limits
 from samestep.mesh.launch import launch
 from samestep.mesh.mesh import Mesh, connect
@@ -78,7 +78,7 @@ def score(
     job = current_job()
     ranks = config.ranks or max(1, min(available, targets // (rows * seq) // PASSES_A_RANK[device]))
     ranks = job.size if job else ranks
-    notify(f"measuring {targets:,} tokens with {ranks} rank{'s' * (ranks > 1)} on {device}")
+    notify(f"measuring {targets:,} tokens with {count_of(ranks, 'rank')} on {device}")
     if job or ranks == 1:
         loss = _mean_loss(task, None)
     else:

@@ -14,7 +14,7 @@ from typing import Any
 from samestep.config.flags import Settings
 from samestep.config.recipe import Changes, describe, other_run
 from samestep.data import hub
-from samestep.errors import UsageError, flag
+from samestep.errors import UsageError, count_of, flag
 from samestep.mesh.launch import launch
 from samestep.ops import portable
 from samestep.run.memory import require_room
@@ -123,4 +123,4 @@ def _conclude(run: str, stretches: list[Stretch], changes: Changes) -> Audit:
     if unknown := [each for each in stretches if each.verdict != "same"]:
         return Audit(run, "cannot tell", f"{unknown[0].name}: {unknown[0].reason}", None, stretches)
     count = sum(each.stop - each.start for each in stretches)
-    return Audit(run, "same", f"{count:,} step{'s' * (count > 1)} replayed, bit for bit", None, stretches)
+    return Audit(run, "same", f"{count_of(count, 'step')} replayed, bit for bit", None, stretches)
