@@ -118,9 +118,8 @@ class CheckpointSession:
 def load_engine(engine: Engine, manifest: Manifest, updates: Mapping[str, int]) -> None:
     """Collective: give the engine a checkpoint's master weights, optimizer state and counts of updates."""
     update, tensors = engine.update, engine.partition.tensors
-    if (
-        update.config.optimizer == "muon"
-    ):  # each tensor stays with the optimizer whose state was stored for it
+    if update.config.optimizer == "muon":
+        # Each tensor stays with the optimizer whose state was stored for it.
         by_muon = {name for kind, name, _ in manifest.index() if kind == "momentum"}
         if by_muon != {tensors[place].name for place in update.optimizers[0].tensors}:
             engine.update = Update(update.config, update.held, lambda name: name not in by_muon)
