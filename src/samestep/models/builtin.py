@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from samestep.errors import UsageError
+from samestep.errors import UsageError, count_of
 from samestep.mesh.slices import Slices
 from samestep.models import sliced
 from samestep.models.compiling import compile_blocks
@@ -30,8 +30,7 @@ class BuiltinSpec(ModelSpec):
 
     def summary(self) -> str:
         config = self.config
-        layers = f"{config.layers} layer{'s' * (config.layers > 1)}"
-        heads = f"{config.heads} head{'s' * (config.heads > 1)}"
+        layers, heads = count_of(config.layers, "layer"), count_of(config.heads, "head")
         return f"{layers}, width {config.dim}, {heads}, context {config.seq}, ffn {config.ffn}"
 
     def network(self, options: Options) -> tuple[nn.Module, FirstWeights]:
