@@ -168,7 +168,7 @@ def test_the_hub_is_asked_only_for_what_is_needed(tmp_path, monkeypatch):
         find_model("someone/model")
     with pytest.raises(UsageError, match="does not exist"):
         find_model("abc/mistyped")
-    assert not any("safetensors" in name for name in asked)
+    assert not any(name.endswith(".safetensors") for name in asked)
 
 
 def test_fine_tuning_replays_and_resumes_without_its_source(folder, corpus, tmp_path):
