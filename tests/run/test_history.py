@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shlex
 import shutil
 
@@ -96,6 +97,19 @@ def test_any_chain_of_stops_resumes_extensions_and_branches_replays(seed, texts,
     assert found["loss"] == run.rows[step - 1]["loss"]
 
 
+def test_a_branch_may_change_all_of_those_at_once(parent, tmp_path):
+    changes = [
+        f"{name} {values[-1] if name == '--dropout' else values[0]}" for name, values in CHANGES.items()
+    ]
+    branch = train(
+        tmp_path / "branch", "--from", parent.folder, *changes, "--norm-eps 1e-3 --seq 12 --ranks 1"
+    )
+    assert {"dropout", "rope_theta", "norm_eps", "seq", "seed"} <= branch.summary["recipe"]["earlier"][
+        0
+    ].keys()
+    assert_replays(branch, tmp_path / "replay")
+
+
 def test_each_change_of_a_branch_takes_effect_at_its_step(parent, tmp_path):
     """Against the parent itself, whose next step has the same rows and the same state."""
     same = train(tmp_path / "same", "--from", parent.folder, "--ranks 1")
@@ -164,3 +178,42 @@ def test_a_resume_of_nothing_is_refused_unless_it_names_a_run(texts, tmp_path):
 
 def test_every_flag_has_a_known_role():
     assert set(ROLES.values()) == {"fixed", "recipe", "files", "platform", "layout", "output"}
+
+
+MODULE = """
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, vocab_size, rate=0.0, width=8):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(vocab_size, width), nn.Linear(width, vocab_size)
+        self.drop, self.norm = nn.Dropout(rate), nn.BatchNorm1d(width)
+        self.embed.weight.requires_grad = False
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        self.norm(x.flatten(0, 1))  # its statistics are state that a replay must carry
+        return self.head(self.drop(x))
+"""
+
+
+@pytest.mark.parametrize("kind", ["module", "equilibrium", "adapter"])
+def test_other_kinds_of_model_branch_and_replay(kind, parent, texts, tmp_path):
+    (tmp_path / "net.py").write_text(MODULE)
+    code = ["--model", f"{tmp_path / 'net.py'}:Net"] if kind == "module" else []
+    first, change, shape = {
+        "module": ("--seq 8", "--model-args rate=0.5 --seq 12", "--model-args width=4"),
+        "equilibrium": (
+            "--rule eqprop --dim 8 --heads 2 --seq 4 --t1 10",
+            "--rule adjoint --t1 12",
+            "--seq 8",
+        ),
+        "adapter": (f"--init {parent.folder} --lora 2", "--seq 12 --dropout 0.1", "--rope-theta 9"),
+    }[kind]
+    run = train(tmp_path / "a", texts[1], code, first, "--batch 2 --steps 2 --stop-after 1 --ranks 1")
+    branch = train(tmp_path / "b", "--from", run.folder, code, change, "--batch 3 --seed 1 --ranks 1")
+    replay = train(tmp_path / "c", "--config", branch.folder / "config.toml", code, "--ranks 2")
+    assert trace(replay) == trace(branch) and replay.bits[:2] == branch.bits[:2]
+    assert command("audit", branch.folder, code, "--ranks 1").status == 0
+    refused = command("train --dry-run --from", run.folder, code, shape, cwd=tmp_path)
+    assert refused.status == 2 and re.search("cannot change the model's shape|positions", refused.err)

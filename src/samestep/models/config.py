@@ -22,11 +22,11 @@ class TransformerConfig:
     layers: int
     ffn: int
     seq: int
-    dropout: float = field(default=0.0, metadata={"role": "recipe"})
+    dropout: float = 0.0
     qk_norm: bool = True
     tie: bool = True
-    rope_theta: float = field(default=10_000.0, metadata={"role": "recipe"})
-    norm_eps: float = field(default=1e-6, metadata={"role": "recipe"})
+    rope_theta: float = 10_000.0
+    norm_eps: float = 1e-6
     qkv_bias: bool = False  # as in Qwen2
     rope_scaling: tuple[float, ...] = ()  # as in Llama 3: see `ops.attention.rotary`
 
@@ -51,15 +51,15 @@ class ModelConfig:
     """Feed-forward columns. Default: about 8/3 of the width."""
     seq: int = field(default=64, metadata={"role": "recipe"})
     """Context length in tokens. For conversations the default grows to fit them."""
-    dropout: float = 0.0
+    dropout: float = field(default=0.0, metadata={"role": "recipe"})
     """Dropout on each block's two branches."""
     qk_norm: bool = True
     """Normalise queries and keys, as Qwen3 does. Without it the model is Llama."""
     tie: bool = True
     """Use the embedding as the output head."""
-    rope_theta: float = 10_000.0
+    rope_theta: float = field(default=10_000.0, metadata={"role": "recipe"})
     """Base of the rotary positions."""
-    norm_eps: float = 1e-6
+    norm_eps: float = field(default=1e-6, metadata={"role": "recipe"})
     """Added to the mean square in RMSNorm."""
     vocab_size: int | None = None
     """Rows of the embedding. Default: as many as the tokenizer needs."""

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -30,7 +31,7 @@ CORPORA = ("corpus", "earlier_corpus")  # in a recipe
 BRANCHABLE = (*with_role("recipe"), *CORPORA, "portable_version")
 
 
-class Continued(Start):
+class Continued(Start, ABC):
     """The history so far is the checkpoint's own copy of config.toml, which its hash vouches for."""
 
     checkpoint: Manifest
@@ -43,9 +44,9 @@ class Continued(Start):
         self._require_same_kind()
         self._require_same_init()
 
+    @abstractmethod
     def refuse(self, found: Changes) -> NoReturn:
         """Refuse changes that not even a branch can make."""
-        raise NotImplementedError
 
     def _require_same_kind(self) -> None:
         """These flags decide which others mean anything, so they are compared first."""
@@ -186,9 +187,8 @@ class Branch(Continued):
         if corpus.fingerprint == recorded["corpus"]:  # the same ids from other files are no change
             past, val_tokens = relocate(past, config.settings()), recorded["val_tokens"]
         elif val_tokens is not None:  # the parent's number was made for its own corpus, so it is only a limit
-            val_tokens = (
-                None if corpus.validation else min(val_tokens, corpus.default_val_tokens(config.model.seq))
-            )
+            usual = corpus.default_val_tokens(config.model.seq)
+            val_tokens = usual if corpus.validation else min(val_tokens, usual)
         if config.data.chat_template != self.before.data.chat_template:
             past = tuple(map(_with_named_template, past))
         given = self.given
@@ -197,7 +197,9 @@ class Branch(Continued):
         if self._can_read(past, corpora):
             return self.amended(past, given)
         # The parent's ids cannot be had again, so its phases count their place in today's.
-        self.notify(f"{CORRECTED}, so the branch cannot replay the steps up to {self.step}")
+        self.notify(
+            f"the parent's corpus no longer gives its ids, so no replay can have steps 1 to {self.step}"
+        )
         self.record = replace(self.record, corrected_at=self.step)
         history = self.amended(past, given)
         data = {name: history[-1].config.settings()[name] for name in names_in("data")}
@@ -205,12 +207,10 @@ class Branch(Continued):
 
     def _can_read(self, past: History, corpora: Corpora) -> bool:
         """Whether the parent's corpora give the ids that they gave. Only an earlier release's need not."""
-        recorded = self.checkpoint["recipe"]
+        recipe = self.checkpoint["recipe"]
+        recorded = (*recipe.get("earlier_corpus", "").split(), recipe["corpus"])
         try:
-            if corpora.fingerprints(past) != (
-                *recorded.get("earlier_corpus", "").split(),
-                recorded["corpus"],
-            ):
+            if corpora.fingerprints(past) != recorded:
                 raise UsageError(
                     "it has changed since. Restore those files, and give the new ones other names"
                 )
@@ -240,12 +240,9 @@ class Branch(Continued):
                 f"The length counts from the parent's first step, so give --steps above {step}"
             )
         # A replay would carry SGD's momentum over this step, and a branch without it has saved none here.
-        carries = (
-            config.update.optimizer == "sgd"
-            and config.update.momentum
-            and spec.at(step).config.update.momentum
-        )
-        if carries and all(kind != "momentum" for kind, _, _ in self.checkpoint.index()):
+        on_both_sides = config.update.momentum and spec.at(step).config.update.momentum
+        is_saved = any(kind == "momentum" for kind, _, _ in self.checkpoint.index())
+        if config.update.optimizer == "sgd" and on_both_sides and not is_saved:
             raise UsageError(
                 f"{where} has dropped SGD's momentum; branch from its parent's checkpoint instead"
             )
