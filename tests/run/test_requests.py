@@ -192,3 +192,19 @@ def test_a_corpus_too_large_for_the_disk_is_named(texts):
 
     refused = command("train a.txt --dry-run", patch=limit, env={"SAMESTEP_CACHE": "cache"})
     assert refused.status == 2 and "a.txt" in refused.err and "SAMESTEP_CACHE" in refused.err
+
+
+def test_a_line_past_its_limit_is_refused_in_every_reader(run, texts, monkeypatch):
+    monkeypatch.setattr("samestep.data.records.MAX_LINE_CHARS", 100)
+    (texts / "a.csv").write_text("text,other\n" + "a," * 100)
+    with pytest.raises(UsageError, match="line 2: the record has over 100"):
+        plan(corpus=("a.csv",))
+    monkeypatch.undo()
+    (texts / "long.jsonl").write_text(json.dumps({"prompt": "a" * 5_000_000}))
+
+    def pipe():
+        sys.stdin = (texts / "long.jsonl").open()
+
+    for words in (["chat", "--chat-template", "plain"], ["sample", "--prompts", texts / "long.jsonl"]):
+        refused = command(words, run.folder, patch=pipe)
+        assert refused.status == 2 and "over 4,194,304 characters" in refused.err

@@ -10,6 +10,8 @@ from typing import Literal
 from samestep.cli import console
 from samestep.cli.parse import parse
 from samestep.cli.stored_model import StoredModel
+from samestep.data.chat.rendering import MOST_CHARACTERS
+from samestep.errors import UsageError
 from samestep.generate.config import SamplingConfig
 
 
@@ -28,11 +30,11 @@ class Options(StoredModel):
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
 
 
-def _messages() -> Iterator[str]:
+def _lines() -> Iterator[str]:
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # so that `require_text` can name the line
     if not sys.stdin.isatty():
-        yield from sys.stdin
+        yield from iter(lambda: sys.stdin.readline(MOST_CHARACTERS + 1), "")
         return
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing)
@@ -40,6 +42,17 @@ def _messages() -> Iterator[str]:
         while True:
             yield input("\n> ")
     console.say()
+
+
+def _messages() -> Iterator[str]:
+    for number, line in enumerate(_lines(), 1):
+        if len(line) > MOST_CHARACTERS:
+            raise UsageError(
+                f"line {number} of the input has over {MOST_CHARACTERS:,} characters; shorten it"
+            )
+        console.require_text(line.strip(), f"line {number} of the input")
+        if line.strip():
+            yield line.strip()
 
 
 def main(argv: Sequence[str]) -> int:
@@ -59,8 +72,7 @@ def main(argv: Sequence[str]) -> int:
     system = [{"role": "system", "content": options.system}] if options.system else []
     room = writer.spec.seq - min(options.sampling.tokens, writer.spec.seq // 2)
     history: list[dict[str, str]] = []
-    for turn, text in enumerate(filter(None, map(str.strip, _messages()))):
-        console.require_text(text, "this message")
+    for turn, text in enumerate(_messages()):
         if text == "/new":
             history.clear()
             continue

@@ -45,6 +45,9 @@ def main(argv: Sequence[str]) -> int:
     except SamestepError as error:
         console.note(f"error: {error}")
         return error.exit_status
+    except MemoryError:
+        console.note("error: out of memory. Give it less at a time, or raise the limit of this process")
+        return 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:

@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from samestep.data.chat.fields import RepeatedName, suggestion
 from samestep.data.decode import open_text, read_text, unify_line_ends
@@ -36,13 +36,21 @@ def _decoder(whole: bool) -> json.JSONDecoder:
     )
 
 
+def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
+    """Yield a file's lines, and refuse one past the limit without reading the rest of it."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1):
+        if len(line) > MAX_LINE_CHARS:
+            raise UsageError(
+                f"{path}, line {number}: the record has over {MAX_LINE_CHARS:,} characters. Split it."
+            )
+        yield line
+
+
 def json_lines(path: Path, encoding: str, whole: bool) -> Records:
     """With `whole`, every field of a record matters, so none may be repeated."""
     with open_text(path, encoding) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1):
+        for number, line in enumerate(bounded_lines(file, path), 1):
             where = f"{path}, line {number}"
-            if len(line) > MAX_LINE_CHARS:
-                raise UsageError(f"{where}: the record has over {MAX_LINE_CHARS:,} characters. Split it.")
             # Joining files that have byte-order marks leaves one at the start of a line.
             if line := line.lstrip("\ufeff").rstrip(" \t\n\x1a"):
                 yield where, _parse(line, path, number, whole)

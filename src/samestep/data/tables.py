@@ -10,7 +10,7 @@ from typing import Any
 
 from samestep.data.chat.fields import RepeatedName, refuse_repeats
 from samestep.data.decode import open_text
-from samestep.data.records import MAX_LINE_CHARS, Records, no_field
+from samestep.data.records import MAX_LINE_CHARS, Records, bounded_lines, no_field
 from samestep.errors import UsageError
 
 _DELIMITERS = ",;\t|"
@@ -21,10 +21,11 @@ _TITLE_LINES = 3
 def delimited(path: Path, encoding: str, field: str | None) -> Records:
     """A CSV or TSV file with a header. A column is `field` whatever its case and the spaces around its name."""
     csv.field_size_limit(MAX_LINE_CHARS)
-    with open_text(path, encoding) as file:
-        header, line = file.readline().lstrip("\ufeff"), 1
+    with open_text(path, encoding) as text:
+        file = bounded_lines(text, path)
+        header, line = next(file, "").lstrip("\ufeff"), 1
         while re.fullmatch(r"(sep=.|\s*)\n", header):  # Excel's hint, or a blank line
-            header, line = file.readline(), line + 1
+            header, line = next(file, ""), line + 1
         lines = [header, *itertools.islice(file, _TITLE_LINES)]
         title = _title_lines(lines, field)
         line, lines = line + title, lines[title:]

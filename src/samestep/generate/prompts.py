@@ -12,6 +12,7 @@ from samestep.data.chat.conversation import Conversation
 from samestep.data.chat.fields import by_name, shown
 from samestep.data.chat.messages import text
 from samestep.data.chat.records import parse_record
+from samestep.data.chat.rendering import MOST_CHARACTERS
 from samestep.data.config import DataConfig
 from samestep.errors import UsageError
 from samestep.generate.batch import completions, generate
@@ -60,6 +61,8 @@ def _content(fields: dict[str, Any]) -> str | Conversation:
             f"the record needs a field `prompt`, with a text or a list of messages, and it has {shown(list(fields))}"
         )
     prompt, beside = fields["prompt"], {name: fields[name] for name in _FOR_THE_TEMPLATE if fields.get(name)}
+    if len(str(prompt)) > MOST_CHARACTERS:
+        raise UsageError(f"the prompt has over {MOST_CHARACTERS:,} characters; shorten it")
     # The parser of training's records wants a reply, so it gets one that is dropped again.
     parsed = parse_record({**beside, "prompt": prompt, "completion": "."})
     if parsed.raw and not beside:
