@@ -186,8 +186,8 @@ def _missed(run: Run, single: Run | None, epochs: list[Epoch]) -> Finding | None
     if not epochs or not all(epoch.whole for epoch in epochs):
         return None
     read, due = sum(len(epoch.indices) for epoch in epochs), epochs[0].due
-    for alone in single.traces[0].facts.epochs[:1] if single and single.job.args == run.job.args else ():
-        due = max(due, len(alone.indices))
+    if single and single.job.args == run.job.args and (alone := single.traces[0].facts.epochs):
+        due = max(due, len(alone[0].indices))
     last_batches = sum(len(epoch.indices) / epoch.batches for epoch in epochs)  # which may be dropped
     if read + last_batches >= 0.9 * due:
         return None

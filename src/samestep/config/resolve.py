@@ -35,7 +35,7 @@ def refuse_unused(given: Settings, kind: str) -> None:
             raise UsageError(
                 f"{flag(name)} has no effect under --rule {KINDS[kind].rules[0]}; add --rule {rule} or leave it out"
             )
-        if name not in spec.pinned or given[name] != spec.pinned[name]:
+        if name not in spec.fixed_flags or given[name] != spec.fixed_flags[name]:
             raise UsageError(f"a model of kind {kind} cannot take {flag(name)}: {spec.unused[name]}")
 
 
@@ -89,7 +89,7 @@ def _refuse_unportable(config: TrainConfig) -> None:
 
 def resolve(config: TrainConfig, warn: Callable[[str], None]) -> TrainConfig:
     """Fill in every default of the recipe. None may depend on the layout, but for `slices`."""
-    config = TrainConfig.of(config.settings() | dict(spec_class(config.kind).pinned))
+    config = TrainConfig.of(config.settings() | dict(spec_class(config.kind).fixed_flags))
     model, step, kernels = config.model, config.step, config.kernels
     if kernels.portable:
         _refuse_unportable(config)

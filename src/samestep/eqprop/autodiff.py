@@ -41,7 +41,8 @@ class AutoField(Field):
     @torch.no_grad()
     def check(self) -> None:
         """Refuse a force that is not a function of one row's state and input."""
-        for name, module in self.function.named_modules() if isinstance(self.function, nn.Module) else ():
+        modules = self.function.named_modules() if isinstance(self.function, nn.Module) else []
+        for name, module in modules:
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training:
                 raise UsageError(
                     f"the force's {name} is a BatchNorm, which ties each row to the others, and every row must "

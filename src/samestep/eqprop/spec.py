@@ -27,10 +27,10 @@ class EquilibriumSpec(ModelSpec):
         **dict.fromkeys(("layers", "ffn", "kv_heads"), "it has one block, sized by --dim and --heads"),
         **dict.fromkeys(("tie", "rope_theta", "norm_eps"), "its block has no such part"),
     }
-    pinned = {"tp": 1, "slices": 1, "dropout": 0, "layers": 1} | dict.fromkeys(
+    fixed_flags = {"tp": 1, "slices": 1, "dropout": 0, "layers": 1} | dict.fromkeys(
         ("bf16", "compile", "recompute", "flash", "tie"), False
     )
-    free = ("t1", "eps")
+    overridable_fields = ("t1", "eps")
     backpropagates = False
 
     def summary(self) -> str:

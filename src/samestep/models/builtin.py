@@ -22,7 +22,7 @@ class BuiltinSpec(ModelSpec):
 
     Config = TransformerConfig
     title = "transformer"
-    free = ("seq", "dropout")
+    overridable_fields = ("seq", "dropout")
     tuned = True
 
     def flags(self) -> dict[str, Any]:

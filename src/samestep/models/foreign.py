@@ -41,7 +41,7 @@ class ForeignSpec(ModelSpec):
         **dict.fromkeys(("tp", "slices"), "only samestep's own transformer is sliced; use --zero 3 instead"),
         "flash": "it has its own attention",
     }
-    pinned: ClassVar[Settings] = {"tp": 1, "slices": 1, "flash": False}
+    fixed_flags: ClassVar[Settings] = {"tp": 1, "slices": 1, "flash": False}
     foreign = True
 
     def build(self, options: Options) -> tuple[nn.Module, FirstWeights]:

@@ -52,9 +52,9 @@ class ModelSpec(ABC):
     """Its own defaults for flags."""
     unused: ClassVar[Mapping[str, str]] = {}
     """The flags that it cannot take, each with the reason."""
-    pinned: ClassVar[Settings] = {}
-    """The value that some of those stand at. Giving that value is harmless."""
-    free: ClassVar[tuple[str, ...]] = ("seq",)
+    fixed_flags: ClassVar[Settings] = {}
+    """Unsupported flags, with the only value that each accepts."""
+    overridable_fields: ClassVar[tuple[str, ...]] = ("seq",)
     """The fields of `Config` that may differ from those of the --init model."""
     backpropagates: ClassVar[bool] = True
     """Whether its gradient is autograd's for the cross-entropy of `logits`, which `verify` can then take itself."""
@@ -90,7 +90,7 @@ class ModelSpec(ABC):
 
     @property
     def most_positions(self) -> float:
-        return math.inf if "seq" in self.free else self.seq
+        return math.inf if "seq" in self.overridable_fields else self.seq
 
     @property
     def context(self) -> int:

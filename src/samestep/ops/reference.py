@@ -21,7 +21,7 @@ BLOCKS_AT_ONCE = {"cpu": 64, "cuda": 1 << 15}
 
 
 @dataclass(frozen=True)
-class Stretch:
+class FlatSegment:
     """Neighbouring blocks of the flat weights, for an optimizer's elementwise rule."""
 
     arrays: list[Tensor]  # each [blocks, BLOCK], the master weights first
@@ -211,21 +211,25 @@ class Ops:
     def root_of_sum(self, values: Tensor) -> Tensor:
         return values.new_full((), math.sqrt(math.fsum(values.tolist())))
 
-    def update(self, rule: Callable[..., None], stretches: Sequence[Stretch], coefficients: Tensor) -> None:
-        """Call the in-place `rule(*arrays, *coefficients)` on each stretch.
+    def update(
+        self, rule: Callable[..., None], segments: Sequence[FlatSegment], coefficients: Tensor
+    ) -> None:
+        """Call the in-place `rule(*arrays, *coefficients)` on each segment.
 
         `coefficients` has a row for each tensor. A row that starts with 0 leaves its tensor alone, and the rest
         of a row reaches the rule as fp32 columns of [blocks, 1].
         """
         moves, table = coefficients[:, 0].tolist(), coefficients[:, 1:].float()
-        for stretch in stretches:
-            columns, stop = table[stretch.tensor_of_block].split(1, 1), 0
-            for moving, tensors in groupby(stretch.tensors, lambda each: moves[each[0]]):
+        for segment in segments:
+            columns, stop = table[segment.tensor_of_block].split(1, 1), 0
+            for moving, tensors in groupby(segment.tensors, lambda each: moves[each[0]]):
                 start, stop = stop, stop + sum(blocks for _, blocks in tensors)
-                for rows in _chunks(start, stop, self.blocks_at_once(table)) if moving else ():
-                    rule(*(array[rows] for array in (*stretch.arrays, *columns)))
-                    if stretch.rounded is not None:
-                        stretch.rounded[rows] = stretch.arrays[0][rows]
+                if not moving:
+                    continue
+                for rows in _chunks(start, stop, self.blocks_at_once(table)):
+                    rule(*(array[rows] for array in (*segment.arrays, *columns)))
+                    if segment.rounded is not None:
+                        segment.rounded[rows] = segment.arrays[0][rows]
 
     def blocks_at_once(self, like: Tensor) -> int:
         return BLOCKS_AT_ONCE["cpu" if like.is_cpu else "cuda"]

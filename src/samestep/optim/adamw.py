@@ -67,5 +67,6 @@ class AdamW(Optimizer):
                 maximize=False,
                 grad_scale=held.master.new_full((), divisor),
             )
-        for span, *_ in self._stretches if held.rounded is not held.master else ():
-            held.rounded[span] = held.master[span]
+        if held.rounded is not held.master:
+            for span, *_ in self._segments:
+                held.rounded[span] = held.master[span]

@@ -11,7 +11,7 @@ from torch import Tensor
 from samestep.mesh.mesh import Mesh
 from samestep.mesh.partition import BLOCK, FlatShard, Partition
 from samestep.mesh.shard import Shard
-from samestep.ops.reference import Ops, Stretch
+from samestep.ops.reference import Ops, FlatSegment
 from samestep.optim.config import OptimConfig
 
 
@@ -48,13 +48,13 @@ class Optimizer(ABC):
             numel += part.size
         self.state = {kind: held.master.new_zeros(numel) for kind in self.kinds}
 
-        self._stretches = []
+        self._segments = []
         for shift, parts in neighbours.items():
             start, stop = parts[0].offset, parts[-1].offset + parts[-1].size
             counts = [(part.tensor, part.size // BLOCK) for part in parts]
             indices, blocks = zip(*counts, strict=True)
             of_block = torch.from_numpy(np.repeat(indices, blocks)).to(held.master.device)
-            self._stretches.append((slice(start, stop), slice(start - shift, stop - shift), counts, of_block))
+            self._segments.append((slice(start, stop), slice(start - shift, stop - shift), counts, of_block))
 
     def decay(self, tensor: Shard) -> float:
         return self.config.wd if len(tensor.full_shape) > 1 else 0.0
@@ -82,16 +82,18 @@ class Optimizer(ABC):
 
         After the `last` rule of a step, the weights are also rounded to the working type.
         """
-        held, stretches = self.held, []
-        for span, place, tensors, of_block in self._stretches:
+        held, segments = self.held, []
+        for span, place, tensors, of_block in self._segments:
             arrays = [
                 held.master[span],
                 gradient[span],
                 *(each[place] for each in self.state.values() if state),
             ]
             rounded = held.rounded[span].view(-1, BLOCK) if last and held.rounded is not held.master else None
-            stretches.append(Stretch([array.view(-1, BLOCK) for array in arrays], rounded, tensors, of_block))
-        held.ops.update(rule, stretches, coefficients)
+            segments.append(
+                FlatSegment([array.view(-1, BLOCK) for array in arrays], rounded, tensors, of_block)
+            )
+        held.ops.update(rule, segments, coefficients)
 
     def shards(self, kind: str, parts: Sequence[FlatShard]) -> list[tuple[Shard, Tensor]]:
         """Views of one kind of state, for those of `parts` that this optimizer updates."""

@@ -230,7 +230,7 @@ class Branch(Continued):
         first, last = spec.models[0], spec.model
         if reshaped := changes(first.flags(), last.flags()):
             # The model of --init has a config of its own, which an export gives back.
-            if config.model.init and reshaped.keys() - first.free:
+            if config.model.init and reshaped.keys() - first.overridable_fields:
                 self.refuse(reshaped)
             if last.can_build and first.stored_shapes() != last.stored_shapes():
                 self.refuse(reshaped)

@@ -143,7 +143,7 @@ def pretrained_settings(saved: SavedModel, given: Settings) -> Settings:
     """Return the flags that the model of --init fixes, and refuse `given` ones that contradict it."""
     settings = saved.spec.flags()
     for name, value in settings.items():
-        if name not in saved.spec.free and given.get(name, value) != value:
+        if name not in saved.spec.overridable_fields and given.get(name, value) != value:
             raise UsageError(f"{flag(name)} {given[name]} contradicts the model of --init, which has {value}")
     # Named after its source, so that the run's config.toml replays.
     own: Settings = {"tokenizer": saved.published or saved.name} if saved.tokenizer else {}

@@ -50,7 +50,7 @@ def score(
             f"--seq {seq} is more than the {saved.spec.most_positions} positions that this model has learnt"
         )
     if config.t1:
-        if "t1" not in saved.spec.free:
+        if "t1" not in saved.spec.overridable_fields:
             raise UsageError(f"a model of kind {saved.spec.kind} does not relax; leave --t1 out")
         saved = copy.copy(saved)
         saved.spec = replace(saved.spec, config=replace(saved.config, t1=config.t1))
@@ -103,7 +103,7 @@ def score(
         "bytes": size,
         "seq": seq,
         "bf16": bf16,
-    } | ({"t1": saved.config.t1} if "t1" in saved.spec.free else {})
+    } | ({"t1": saved.config.t1} if "t1" in saved.spec.overridable_fields else {})
 
 
 def _load(task: Task, device: torch.device) -> Objective[Any]:

@@ -54,7 +54,9 @@ def enclosing_loops() -> set[Loop]:
 
 
 def _runs_once(loop: ast.For | ast.While, frame: FrameType) -> bool:
-    for call in ast.walk(loop.iter) if isinstance(loop, ast.For) else ():
+    if not isinstance(loop, ast.For):
+        return False
+    for call in ast.walk(loop.iter):
         if isinstance(call, ast.Call) and ast.unparse(call.func) in ("range", "trange"):
             if not all(isinstance(node, _PURE) for bound in call.args for node in ast.walk(bound)):
                 return False
@@ -70,12 +72,10 @@ def exhaustive_loop() -> str | None:
     """The place of the script's `for` that is starting now, if nothing in it can leave out an item."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     frame = next((each for each in frames if stacks.is_users(each.f_code.co_filename)), None)
-    for loop in _nodes(frame.f_code.co_filename) if frame else ():
-        if (
-            frame
-            and isinstance(loop, ast.For)
-            and loop.lineno <= frame.f_lineno <= (loop.iter.end_lineno or 0)
-        ):
+    if frame is None:
+        return None
+    for loop in _nodes(frame.f_code.co_filename):
+        if isinstance(loop, ast.For) and loop.lineno <= frame.f_lineno <= (loop.iter.end_lineno or 0):
             calls = {_callee(node) for node in ast.walk(loop.iter) if isinstance(node, ast.Call)}
             if calls <= _WRAPPERS and not any(isinstance(node, _EXITS) for node in ast.walk(loop)):
                 return f"{Path(frame.f_code.co_filename).name}:{loop.lineno}"

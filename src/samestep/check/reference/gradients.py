@@ -74,9 +74,7 @@ def _factor(pair: Pair, index: int, factor: float, tensor: str | None, about: bo
             "Check what the loss is divided by: the micro-batches of a step, the world size, the count "
             "of targets."
         )
-    message = (
-        f"The gradients are {'about ' * about}{factor:.{2 if about else 4}g} times the single process's."
-    )
+    message = f"The gradients are {'about ' if about else ''}{factor:.{2 if about else 4}g} times the single process's."
     if pair.run.at(index)[0].unclipped:
         message += " That is before clipping, which may hide it."
     return Finding("gradients", "gradient-factor", message, remedy, index + 1, tensor, factor)

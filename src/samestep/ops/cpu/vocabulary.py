@@ -98,7 +98,10 @@ def _head_gradient(grad: Tensor, x: Tensor, so_far: Tensor | None) -> Tensor:
         return vendor_product(grad.t(), x) if so_far is None else so_far.add_(vendor_product(grad.t(), x))
     total = x.new_empty(grad.shape[1], x.shape[1]) if so_far is None else so_far
     for rows, columns in zip(total.split(HEAD_ROWS), grad.split(HEAD_ROWS, 1), strict=True):
-        torch.mm(columns.t(), x, out=rows) if so_far is None else rows.addmm_(columns.t(), x)
+        if so_far is None:
+            torch.mm(columns.t(), x, out=rows)
+        else:
+            rows.addmm_(columns.t(), x)
     return total
 
 

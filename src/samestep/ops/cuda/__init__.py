@@ -17,7 +17,7 @@ from samestep.ops.cuda import rowwise, sums
 from samestep.ops.cuda.attention import Attention, attend_with_cache, widest_head
 from samestep.ops.cuda.linear import Linear
 from samestep.ops.cuda.vocabulary import CrossEntropy, Embedding
-from samestep.ops.reference import Ops, Stretch, inverse
+from samestep.ops.reference import Ops, FlatSegment, inverse
 
 
 def _update(
@@ -105,8 +105,10 @@ class CudaOps(Ops):
         # Each length of shard gets its own kernel. This stops them from fusing different multiplies and adds.
         return self.compile(_update, emulate_precision_casts=True)
 
-    def update(self, rule: Callable[..., None], stretches: Sequence[Stretch], coefficients: Tensor) -> None:
-        for each in stretches:
+    def update(
+        self, rule: Callable[..., None], segments: Sequence[FlatSegment], coefficients: Tensor
+    ) -> None:
+        for each in segments:
             self._compiled_update(rule, each.arrays, each.rounded, coefficients, each.tensor_of_block)
 
 

@@ -143,8 +143,9 @@ class CrossEntropy(torch.autograd.Function):
             if not whole:
                 every = slices.stack(stats)  # [slices, 2, tokens]
                 score, log_sum = every[:, 0].sum(0), every[:, 1].logsumexp(0)
-                for each, ids in zip(logits, held, strict=True) if learning else ():
-                    _launch(each, wanted, (score, log_sum), ids, False, True)
+                if learning:
+                    for each, ids in zip(logits, held, strict=True):
+                        _launch(each, wanted, (score, log_sum), ids, False, True)
             losses.append(torch.where(wanted >= 0, log_sum - score, 0).sum())
             if learning:
                 grad_x.append(slices.total([each @ head for each, head in zip(logits, padded, strict=True)]))

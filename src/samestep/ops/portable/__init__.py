@@ -14,7 +14,7 @@ from samestep.mesh.slices import Slices
 from samestep.ops.attention import Cache, Heads, Rotary, Scaling
 from samestep.ops.portable import attention, fusion, layers, loss, noise
 from samestep.ops.portable.arithmetic import SMALLEST_NORMAL, total
-from samestep.ops.reference import Ops, Stretch, inverse
+from samestep.ops.reference import Ops, FlatSegment, inverse
 from samestep.seeds import seed_of
 
 VERSION = 1  # of docs/portable.md. Any change of a bit needs a new one.
@@ -92,8 +92,10 @@ class PortableOps(Ops):
         terms = values.tolist()
         return values.new_tensor([math.fsum(terms[start:stop]) for start, stop in pairwise(edges.tolist())])
 
-    def update(self, rule: Callable[..., None], stretches: Sequence[Stretch], coefficients: Tensor) -> None:
-        super().update(self.fuse(rule), stretches, coefficients)
+    def update(
+        self, rule: Callable[..., None], segments: Sequence[FlatSegment], coefficients: Tensor
+    ) -> None:
+        super().update(self.fuse(rule), segments, coefficients)
 
     def blocks_at_once(self, like: Tensor) -> int:
         return 1 << 20 if self.compiled else super().blocks_at_once(like)  # fused code keeps no temporaries
