@@ -11,7 +11,7 @@ from torch import Tensor
 from samestep.mesh.mesh import Mesh
 from samestep.mesh.partition import BLOCK, FlatShard, Partition
 from samestep.mesh.shard import Shard
-from samestep.ops.reference import Ops, FlatSegment
+from samestep.ops.reference import FlatSegment, Ops
 from samestep.optim.config import OptimConfig
 
 

@@ -17,7 +17,7 @@ from samestep.ops.cuda import rowwise, sums
 from samestep.ops.cuda.attention import Attention, attend_with_cache, widest_head
 from samestep.ops.cuda.linear import Linear
 from samestep.ops.cuda.vocabulary import CrossEntropy, Embedding
-from samestep.ops.reference import Ops, FlatSegment, inverse
+from samestep.ops.reference import FlatSegment, Ops, inverse
 
 
 def _update(

@@ -14,7 +14,7 @@ from samestep.mesh.slices import Slices
 from samestep.ops.attention import Cache, Heads, Rotary, Scaling
 from samestep.ops.portable import attention, fusion, layers, loss, noise
 from samestep.ops.portable.arithmetic import SMALLEST_NORMAL, total
-from samestep.ops.reference import Ops, FlatSegment, inverse
+from samestep.ops.reference import FlatSegment, Ops, inverse
 from samestep.seeds import seed_of
 
 VERSION = 1  # of docs/portable.md. Any change of a bit needs a new one.
