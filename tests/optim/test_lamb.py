@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from samestep.mesh import axis
 from samestep.mesh.launch import launch
 from samestep.mesh.mesh import connect
 from samestep.optim import Lamb
@@ -146,7 +147,7 @@ def collectives_and_mismatch():
             optimizer.setup_distributed(mesh.world.group, None)
             optimizer.step()
             before = mesh.world.group._get_sequence_number_for_group()
-            with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as spy:
+            with mock.patch.object(axis, "_all_gather_into", wraps=axis._all_gather_into) as spy:
                 optimizer.step()
             counts.append((spy.call_count, mesh.world.group._get_sequence_number_for_group() - before))
         optimizer = Lamb(parameters[mesh.rank :])
