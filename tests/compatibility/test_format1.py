@@ -13,6 +13,7 @@ from samestep.checkpoint.saved import open_model
 from samestep.data import cache
 from samestep.data.config import DataConfig
 from samestep.data.corpus import prepare
+from samestep.run.stored import StoredRun
 
 STORED = Path(__file__).parent / "format1"
 CLASSIFIER = Path(__file__).parents[2] / "examples" / "classifier.py"
@@ -54,3 +55,9 @@ def test_an_equilibrium_run_keeps_its_block_and_its_solver(tmp_path):
     recipe = train(folder, STORED / "corpus.txt", "--resume --ranks 1").summary["recipe"]
     kept = {"damping": 0.5, "memory": 5, "warm_start": False, "tf32": False, "rotary": False, "gated": False}
     assert {name: recipe[name] for name in kept} == kept
+
+
+def test_a_platform_without_a_revision_has_the_first():
+    assert '"arithmetic"' not in (STORED / "run" / "summary.json").read_text()
+    run = StoredRun(STORED / "run")
+    assert run.platform["arithmetic"] == run.newest["platform"]["arithmetic"] == 1

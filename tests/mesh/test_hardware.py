@@ -99,9 +99,3 @@ def test_tf32_is_turned_off_whatever_the_environment_says(monkeypatch):
     assert hardware.describe(torch.device("cuda"))["tf32"]
     hardware.forbid_tf32()
     assert not hardware.describe(torch.device("cuda"))["tf32"]
-
-
-def test_a_platform_without_a_revision_is_the_first_releases():
-    stored = {"device": "a processor"}
-    assert hardware.platform_changes(stored, stored | {"arithmetic": 1, "new fact": 3}) == []
-    assert hardware.platform_changes(stored, stored | {"arithmetic": 2}) == ["arithmetic was 1, now 2"]

@@ -45,5 +45,5 @@ def _share_of_rows(held_out: Conversations, trained: Conversations) -> float:
     """Whole rows only, since conversations may share a long system prompt."""
     rows = [hash(held_out.row(index).tobytes()) for index in range(len(held_out))]
     lengths, theirs = (np.diff(each.stream.edges)[each.numbers] for each in (held_out, trained))
-    known = {hash(trained.row(index).tobytes()) for index in np.flatnonzero(np.isin(theirs, lengths))}
+    known = {hash(trained.row(int(index)).tobytes()) for index in np.flatnonzero(np.isin(theirs, lengths))}
     return sum(row in known for row in rows) / len(rows)
