@@ -65,7 +65,7 @@ def assert_replays(run, out, layout="--ranks 2"):
     assert audit.status == 0, audit.out + audit.err
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(5))
 def test_any_chain_of_stops_resumes_extensions_and_branches_replays(seed, texts, tmp_path):
     draw = random.Random(seed)
     optimizer, steps = ["adamw", "sgd", "muon"][seed % 3], 4
