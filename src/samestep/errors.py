@@ -1,14 +1,41 @@
 """Errors whose message is all that a user needs: the command shows them without a traceback."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 # For each verdict of `verify`, `diff` and `check`. The errors below have the other statuses.
 EXIT_STATUS = {"passed": 0, "same": 0, "failed": 1, "different": 1, "cannot tell": 3}
 
 
+@dataclass(frozen=True)
+class Remedy:
+    """A command that does what the user meant. The door that they came in by spells it, below the message."""
+
+    purpose: str  # such as "To continue it"; empty where the message says it all
+    changes: Mapping[str, Any] = field(default_factory=dict)  # to the user's own flags; None leaves one out
+    words: tuple[str, ...] = ()  # or else another command, after `samestep`
+
+
+def retry(purpose: str = "", /, **changes: Any) -> Remedy:
+    """The user's own command with these flags changed: `retry(resume=True)`, or `retry(ranks=None)` to drop one.
+
+    It is not shown if the command has no such flag, or if a flag to drop came from elsewhere, such as --config.
+    """
+    return Remedy(purpose, changes)
+
+
+def instead(purpose: str, *words: object) -> Remedy:
+    """Another command: `instead("To replay it", "audit", run)`."""
+    return Remedy(purpose, words=tuple(map(str, words)))
+
+
 class SamestepError(Exception):
     exit_status = 1
+
+    def __init__(self, message: str = "", *remedies: Remedy) -> None:
+        super().__init__(message)
+        self.remedies = remedies
 
 
 class UsageError(SamestepError, ValueError):

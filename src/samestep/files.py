@@ -63,6 +63,13 @@ def free_name(path: Path) -> Path:
     return next(each for each in itertools.chain([path], others) if not os.path.lexists(each))
 
 
+def beside(folder: Path, suffix: str) -> Path:
+    """A free name next to `folder`, such as runs/a-continued for runs/a."""
+    if folder.name in ("", ".."):
+        folder = Path(os.path.abspath(folder))
+    return free_name(folder.parent / f"{folder.name}-{suffix}")
+
+
 def set_aside(path: Path) -> Path:
     """Rename a damaged file or folder, since someone may yet want it. Returns its new path."""
     return path.rename(free_name(path.with_name(f"{path.name}.damaged")))

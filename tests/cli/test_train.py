@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 import pty
+import re
 import socket
 import subprocess
 import sys
@@ -163,6 +164,13 @@ def test_dry_run(tmp_path, corpus, preset):
     result = command("train", corpus, "--tokenizer byte --dry-run --preset", preset, cwd=tmp_path)
     assert result.status == 0 and "of tensors a rank" in result.out and "micro-batch" in result.out
     assert not list(tmp_path.iterdir())
+
+
+def test_the_plan_and_the_result_say_only_what_applies(tmp_path, corpus, run):
+    plan = command("train", corpus, TINY, "--steps 2000000 --dry-run", cwd=tmp_path).out
+    assert re.search(r"; 1\d,\d\d\d epochs\n +so many that the model may learn it by heart", plan)
+    assert "by heart" not in run.result.out
+    assert "tokens/s" in run.result.out and "exchange" not in run.result.out  # on one rank
 
 
 def test_compile_without_a_compiler(tmp_path, corpus):

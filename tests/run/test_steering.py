@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 import shutil
 
 import pytest
@@ -201,8 +202,12 @@ def test_inspect_finds_a_planted_row_and_changes_nothing(corpus, tmp_path):
         )
         assert all(row["text"] in (planted if "#" in row["text"] else corpus).read_text() for row in rows)
     assert max(rows, key=lambda row: row["loss"])["source"] == str(planted)
-    shown = command("inspect", run.folder, "--step 10 --ranks 1").out
-    assert "\\x1b[2J#@" in shown and "\x1b" not in shown
+    for flags, step in [("", 2), ("--step 10", 10)]:  # it finds the planted row's first visit by itself
+        shown = command("inspect", run.folder, flags, "--ranks 1").out
+        assert shown.startswith(f"step {step} ") and f"of the batch, from {planted}" in shown
+        assert "\\x1b[2J#@" in shown and "\x1b" not in shown
+        *words, _, out = shlex.split(shown.splitlines()[-1])[2:]
+        assert [row["step"] for row in train(out, words, "--ranks 1").rows if row.get("skipped")] == [step]
     assert command("inspect", run.folder, "--step 13").status == 2
     assert {path: path.is_file() and path.read_bytes() for path in run.folder.rglob("*")} == before
     planted.write_text("other text " * 20)

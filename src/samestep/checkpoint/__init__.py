@@ -1,1 +1,1 @@
-"""Checkpoints, model files, and Hugging Face export and import."""
+"""Checkpoints and model files: one container and one session, for runs and for `Stepper`."""

@@ -19,6 +19,8 @@ from samestep.run.listener import Listener
 from samestep.run.memory import estimate, shortage
 from samestep.run.spec import RunSpec
 
+MANY_EPOCHS = 50
+
 
 def _line(label: str, text: str) -> None:
     console.say(f"{label:11}{text}")
@@ -28,6 +30,14 @@ def _bytes(number: float) -> str:
     return f"{number / 1e9:.2f} GB" if number >= 1e9 else f"{number / 1e6:.1f} MB"
 
 
+def _epochs(number: float) -> str:
+    """Three digits, and never an exponent."""
+    if 0 < number < 0.001:
+        return "under 0.001 epochs"
+    text = f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+    return "1 epoch" if text == "1" else f"{text} epochs"
+
+
 def _show_data(spec: RunSpec) -> None:
     steps, (*_, phase) = spec.config.step.steps, spec.data.phases
     _line("data", f"{len(spec.corpus.tokens):,} tokens; vocabulary {spec.model.vocab_size:,}")
@@ -35,7 +45,14 @@ def _show_data(spec: RunSpec) -> None:
         phase.sources, phase.weights, spec.dataset().epochs(steps), strict=True
     ):
         share = f"{weight / sum(phase.weights):.1%}, " if len(phase.sources) > 1 else ""
-        _line("train on", f"{source.describe()}; {share}{epochs:.3g} epochs")
+        _line("train on", f"{source.describe()}; {share}{_epochs(epochs)}")
+        if epochs >= MANY_EPOCHS:
+            remedy = (
+                "lower its --weights"
+                if len(phase.sources) > 1
+                else "give a shorter length, such as --epochs 4"
+            )
+            _line("", f"so many that the model may learn it by heart; add data, or {remedy}")
     for text in [source.describe() for source in spec.data.validation] or ["nothing"]:
         _line("validate", text)
     if isinstance(spec.corpus, ChatCorpus):
@@ -215,10 +232,10 @@ def show_summary(spec: RunSpec, summary: Mapping[str, Any]) -> None:
     for name, loss in summary.get("val_losses", {}).items():
         _line("", f"{loss:.4f} on {name}")
     if summary["tokens_per_second"]:
-        rate, exchange = summary["tokens_per_second"], summary["exchange_ms"]
+        exchange = f", exchange {summary['exchange_ms']:.2f} ms a step" if summary["ranks"] > 1 else ""
         _line(
             "speed",
-            f"{rate:,.0f} tokens/s, exchange {exchange:.2f} ms a step, {summary['seconds']:.1f} s in all",
+            f"{summary['tokens_per_second']:,.0f} tokens/s{exchange}, {summary['seconds']:.1f} s in all",
         )
     if summary["best_step"]:
         _line("best model", str(spec.best_path))

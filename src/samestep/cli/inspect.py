@@ -1,6 +1,7 @@
 """`samestep inspect`."""
 
 import math
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,8 @@ import tyro
 from samestep.cli import console
 from samestep.cli.parse import parse
 from samestep.cli.verdict import say_json
+from samestep.errors import flag_words
+from samestep.files import beside
 
 TENSORS_SHOWN = 5
 
@@ -21,8 +24,8 @@ class Options:
 
     run: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")]
     """A run folder."""
-    step: int
-    """The step, as numbered in metrics.jsonl."""
+    step: int | None = None
+    """The step, as numbered in metrics.jsonl. Default: the first that overflowed, or else the loss's sharpest rise."""
     json: bool = False
     """Print the result as JSON, with the rows in their order and every tensor."""
     ranks: int | None = None
@@ -50,8 +53,32 @@ def main(argv: Sequence[str]) -> int:
         inspect(options.run, options.step, flags, lambda text: None, lambda text: None)
     else:
         found = inspect(options.run, options.step, flags, console.note, console.warn)
-        (say_json if options.json else _show)(found)
+        if options.json:
+            say_json(found)
+        else:
+            _show(found)
+            _show_branch(options, found)
     return 0
+
+
+def _show_branch(options: Options, found: dict[str, Any]) -> None:
+    """Spell the command that takes the run again without this step."""
+    if found["left_out"]:
+        return
+    start = (
+        ["--from", found["checkpoint"]]
+        if found["checkpoint"]
+        else ["--config", str(options.run / "config.toml")]
+    )
+    flags = {name: value for name in ("corpus", "init", "model") if (value := getattr(options, name))}
+    flags |= {
+        "skip_steps": sorted([*found["skip_steps"], found["step"]]),
+        "out": beside(options.run, "skipped"),
+    }
+    words = [word for name, value in flags.items() for word in flag_words(name, value)]
+    console.say(
+        f"\nTo train without this step, as a new run:\n  {shlex.join(['samestep', 'train', *start, *words])}"
+    )
 
 
 def _show(found: dict[str, Any]) -> None:
@@ -61,7 +88,7 @@ def _show(found: dict[str, Any]) -> None:
     )
     console.say("\nrows, by loss")
     for row in sorted(found["rows"], key=lambda row: -math.inf if math.isnan(row["loss"]) else -row["loss"]):
-        console.say(f"{row['loss']:9.4f}  row {row['row']} of {row['source']}")
+        console.say(f"{row['loss']:9.4f}  row {row['row']} of the batch, from {row['source']}")
         console.say(f"{'':11}{row['text']!r}")  # quoted, so that no line of it passes for one of ours
     console.say("\nlargest gradients, before clipping")
     for tensor in found["gradients"][:TENSORS_SHOWN]:

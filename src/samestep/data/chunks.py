@@ -1,7 +1,7 @@
 """Encode documents of any length in parallel pieces, with the ids of encoding each one whole.
 
 No kind of place is safe to cut for every tokenizer: some add a prefix to each input, some merge across
-spaces, some group digits. So `cuts` asks the tokenizer itself for a place, a piece is encoded behind a
+spaces, some group digits. So `boundaries` asks the tokenizer itself for a place, a piece is encoded behind a
 little of the text before it, its context, and every seam is checked:
 
 1. the context's own ids start the ids of context + piece, so the piece changes nothing before the cut;

@@ -1,1 +1,1 @@
-"""Metrics files and plots."""
+"""What a run logs, and what is made of that: tables, plots, the search for a spike, and other loggers."""

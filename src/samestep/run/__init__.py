@@ -1,1 +1,1 @@
-"""The recipe and the layout, their assembly, the one loop, and evaluation."""
+"""A run from its request to its folder: the start, the plan, the ranks and the loop. Also `train()` and `eval`."""

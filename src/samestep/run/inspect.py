@@ -14,9 +14,10 @@ from samestep.data.mixture import Rows
 from samestep.engine.callback import Callback
 from samestep.engine.engine import Engine
 from samestep.engine.reducer import Reduced
-from samestep.errors import UsageError
+from samestep.errors import UsageError, retry
 from samestep.mesh.launch import launch
 from samestep.mesh.rendezvous import current_job
+from samestep.report.spike import find_spike
 from samestep.run.job import connect_for
 from samestep.run.memory import require_room
 from samestep.run.plan import Notify, plan
@@ -28,12 +29,22 @@ from samestep.run.trainer import Trainer
 FORMAT = 1
 
 
-def inspect(run: Path, step: int, flags: Settings, notify: Notify, warn: Notify) -> dict[str, Any]:
-    """`flags` give the layout, and files that have moved. Nothing in the run's folder is written."""
+def inspect(run: Path, step: int | None, flags: Settings, notify: Notify, warn: Notify) -> dict[str, Any]:
+    """Replay `step`, or else the run's spike. Nothing in the run's folder is written.
+
+    `flags` give the layout, and files that have moved.
+    """
     stored = StoredRun(run, warn)
     log = {row["step"]: row for row in stored.rows}
-    if not 1 <= step <= max(log, default=0):
-        raise UsageError(f"{run} has taken steps 1 to {max(log, default=0)}, so --step cannot be {step}")
+    if not log:
+        raise UsageError(f"{run} has taken no step yet")
+    if step is None:
+        step, reason = find_spike(stored.rows)
+        notify(f"{reason}; --step names another")
+    if not 1 <= step <= max(log):
+        raise UsageError(
+            f"{run} has taken steps 1 to {max(log)}, so --step cannot be {step}", retry(step=None)
+        )
     before = (stored.intact(saved) for saved in reversed(stored.checkpoints) if saved < step)
     start = next(filter(None, before), None)
     spec = plan(Replay(stored, flags, start is None, notify))
@@ -51,7 +62,14 @@ def inspect(run: Path, step: int, flags: Settings, notify: Notify, warn: Notify)
     logged = log.get(step, {}).get("loss")
     if logged is not None and logged != found["loss"]:
         warn(f"the run logged a loss of {logged}; this platform is not the run's, so the replay differs")
-    return {"format": FORMAT, **found, "logged_loss": logged, "left_out": spec.leaves_out(step)}
+    return {
+        "format": FORMAT,
+        **found,
+        "logged_loss": logged,
+        "left_out": spec.leaves_out(step),
+        "skip_steps": [each for each in log if spec.leaves_out(each)],
+        "checkpoint": str(start.path) if start else None,
+    }
 
 
 @dataclass

@@ -1,1 +1,1 @@
-"""Comparisons of layouts, plain reference loops, and the checker for outside scripts."""
+"""Proof that bits agree: across layouts and with plain references (`verify`), in a replay (`audit`), and `diff`."""
