@@ -4,13 +4,14 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from samestep.errors import UsageError, count_of
 from samestep.mesh.slices import Slices
 from samestep.models import sliced
 from samestep.models.compiling import compile_blocks
 from samestep.models.config import INHERITED, TransformerConfig
+from samestep.models.prefixes import SharedPrefixes
 from samestep.models.spec import FirstWeights, ModelSpec, Options, Settings, seeded_by_name
 from samestep.models.transformer import Transformer
 from samestep.ops.cpu.vocabulary import CHUNK_ELEMENTS
@@ -52,6 +53,12 @@ class BuiltinSpec(ModelSpec):
 
     def is_capturable(self, model: Transformer) -> bool:
         return not model.ops.waits_for_device
+
+    def log_probs(self, model: Transformer, ids: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        return model.log_probs(ids, targets, temperature, SharedPrefixes.of(ids, targets))
+
+    def ignores_neighbours(self, model: Transformer) -> bool:
+        return model.ops.is_invariant(self.config.head_dim)
 
     def activations(self, tokens: int, settings: Settings, device: str) -> int:
         config, tp = self.config, settings["tp"]

@@ -14,7 +14,7 @@ from samestep.data.chat.template import import_transformers
 from samestep.data.micro_batches import IGNORE
 from samestep.errors import UsageError
 from samestep.models import foreign
-from samestep.models.spec import Cache, FirstWeights, ModelSpec, Options, Settings
+from samestep.models.spec import Cache, FirstWeights, ModelSpec, Options, Settings, log_probs_of
 
 # Keys of a config.json that name code to fetch or other files to load.
 NOT_OBEYED = ("auto_map", "attn_implementation", "experts_implementation", "transformers_weights")
@@ -205,11 +205,20 @@ class HuggingFaceSpec(foreign.ForeignSpec):
         if model.training and self._router_weight:
             logits, penalty = self.logits_and_penalty(model, ids, targets)
             return foreign.summed_cross_entropy(logits, targets) + penalty
-        if "logits_to_keep" not in self._arguments:
-            return super().loss(model, ids, targets)
-        places = (targets != IGNORE).any(0).nonzero()[:, 0]  # a prompt needs no logits
-        logits = model(input_ids=ids, use_cache=False, logits_to_keep=places).logits
+        logits, places = self._logits_for(model, ids, targets)
         return foreign.summed_cross_entropy(logits, targets[:, places])
+
+    def log_probs(self, model: nn.Module, ids: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        logits, places = self._logits_for(model, ids.contiguous(), targets)
+        found = log_probs_of(logits, targets[:, places], temperature)
+        return found.new_zeros(targets.shape).index_copy(1, places, found)
+
+    def _logits_for(self, model: nn.Module, ids: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits that the targets need, which a prompt's are not, and their positions."""
+        if "logits_to_keep" not in self._arguments:
+            return self.logits(model, ids), torch.arange(ids.shape[1], device=ids.device)
+        places = (targets != IGNORE).any(0).nonzero()[:, 0]
+        return model(input_ids=ids, use_cache=False, logits_to_keep=places).logits, places
 
     def extend(self, model: nn.Module, ids: Tensor, cache: Cache) -> Tensor:
         if "past_key_values" not in self._arguments:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from samestep.mesh.slices import Slices
 from samestep.mesh.tree import split_evenly
+from samestep.models.prefixes import SharedPrefixes
 from samestep.models.transformer import Attention, Caches, FeedForward, Transformer, Weight
 from samestep.ops.attention import Rotary
 from samestep.ops.head import Head
@@ -31,11 +32,13 @@ class SlicedAttention(nn.Module):
         if config.qk_norm:
             self.q_norm, self.k_norm = whole.q_norm, whole.k_norm
 
-    def forward(self, x: Tensor, rotate: Rotary, cache: Caches | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, rotate: Rotary, cache: Caches | None = None, shared: SharedPrefixes | None = None
+    ) -> Tensor:
         gains = (self.q_norm.weight, self.k_norm.weight) if self.qk_norm else ()
         pairs = zip(self.slices.values(), self.joint.copy_to_slices(x, *gains), strict=True)
         return self.joint.reduce_from_slices(
-            [piece.attend(*inputs, rotate=rotate, cache=cache) for piece, inputs in pairs]
+            [piece.attend(*inputs, rotate=rotate, cache=cache, shared=shared) for piece, inputs in pairs]
         )
 
 

@@ -200,6 +200,14 @@ class ModelSpec(ABC):
         """[rows, length] ids -> [rows, length, vocab]."""
         return model(ids)
 
+    def log_probs(self, model: Any, ids: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        """Each target's log-probability, [rows, length] in fp32, with 0 where one is negative."""
+        return log_probs_of(self.logits(model, ids.contiguous()), targets, temperature)
+
+    def ignores_neighbours(self, model: Any) -> bool:
+        """Whether a row's logits have the same bits whichever other rows are computed with it."""
+        return False
+
     def logits_and_penalty(self, model: Any, ids: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | float]:
         """The logits, and what the model adds to the summed cross-entropy when it is trained."""
         return self.logits(model, ids), 0.0
@@ -227,6 +235,13 @@ class ModelSpec(ABC):
     def causal_name(self, name: str) -> str:
         """A module's or a tensor's name in the model that `AutoModelForCausalLM` makes of these weights."""
         return name
+
+
+def log_probs_of(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """`ModelSpec.log_probs`, from [rows, length, vocab] logits."""
+    counted = targets >= 0
+    found = Ops().log_probs(logits[counted], targets[counted], temperature)
+    return found.new_zeros(targets.shape).masked_scatter(counted, found)
 
 
 def seeded_by_name(model: Any, seed: int) -> FirstWeights:

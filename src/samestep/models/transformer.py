@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from samestep.mesh.slices import UNSLICED
 from samestep.models.base import LanguageModel
 from samestep.models.config import TransformerConfig
+from samestep.models.prefixes import SharedPrefixes
 from samestep.models.recompute import recompute
 from samestep.ops.attention import Cache, Heads, Rotary
 from samestep.ops.head import Head
@@ -80,17 +81,22 @@ class Attention(nn.Module):
         if config.qk_norm:
             self.q_norm, self.k_norm = Weight(config.head_dim), Weight(config.head_dim)
 
-    def forward(self, x: Tensor, rotate: Rotary, cache: Caches | None = None) -> Tensor:
-        return self.attend(x, *self.gains(), rotate=rotate, cache=cache)
+    def forward(
+        self, x: Tensor, rotate: Rotary, cache: Caches | None = None, shared: SharedPrefixes | None = None
+    ) -> Tensor:
+        return self.attend(x, *self.gains(), rotate=rotate, cache=cache, shared=shared)
 
     def gains(self) -> tuple[Tensor, ...]:
         return (self.q_norm.weight, self.k_norm.weight) if self.config.qk_norm else ()
 
-    def attend(self, x: Tensor, *gains: Tensor, rotate: Rotary, cache: Caches | None = None) -> Tensor:
+    def attend(
+        self, x: Tensor, *gains: Tensor, rotate: Rotary, cache: Caches | None, shared: SharedPrefixes | None
+    ) -> Tensor:
         """The QK-norm's gains are arguments because tensor parallelism shares them among slices."""
         qkv = project(self.ops, x, self.q_proj, self.k_proj, self.v_proj)
         past = None if cache is None else cache.layer(self, self.heads, qkv)
-        return project(self.ops, self.ops.attention(qkv, gains, rotate, self.heads, past), self.o_proj)
+        mixed = self.ops.attention(shared.spread(qkv) if shared else qkv, gains, rotate, self.heads, past)
+        return project(self.ops, shared.distinct(mixed) if shared else mixed, self.o_proj)
 
 
 class FeedForward(nn.Module):
@@ -115,14 +121,19 @@ class Block(nn.Module):
         self.mlp: nn.Module = FeedForward(config.dim, config.ffn, ops)
 
     def forward(
-        self, x: Tensor, rotate: Rotary, kept: Tensor | None = None, cache: Caches | None = None
+        self,
+        x: Tensor,
+        rotate: Rotary,
+        kept: Tensor | None = None,
+        cache: Caches | None = None,
+        shared: SharedPrefixes | None = None,
     ) -> Tensor:
         """`kept` is dropout's mask for both branches, [2, tokens, dim]."""
-        if self.ops.fuses_blocks and kept is None and (weights := self._plain_weights()):
+        if self.ops.fuses_blocks and kept is None and not shared and (weights := self._plain_weights()):
             attention: Any = self.self_attn
             past = None if cache is None else cache.layer(attention, attention.heads, x)
             return self.ops.block(x, weights, rotate, attention.heads, past)
-        branch = self.self_attn(self.input_layernorm(x), rotate, cache)
+        branch = self.self_attn(self.input_layernorm(x), rotate, cache, shared)
         x = x + (branch if kept is None else self.ops.dropout(branch, kept[0], self.dropout))
         branch = self.mlp(self.post_attention_layernorm(x))
         return x + (branch if kept is None else self.ops.dropout(branch, kept[1], self.dropout))
@@ -189,10 +200,12 @@ class Transformer(LanguageModel):
     def head(self) -> Head:
         return (self.model.embed_tokens if self.config.tie else self.lm_head).as_head()
 
-    def hidden(self, ids: Tensor, cache: Caches | None = None) -> Tensor:
+    def hidden(
+        self, ids: Tensor, cache: Caches | None = None, shared: SharedPrefixes | None = None
+    ) -> Tensor:
         """[rows, length] -> [rows × length, dim]."""
         config, positions = self.config, ids.shape[1] if cache is None else cache.capacity
-        x = self.model.embed_tokens(ids.reshape(-1))
+        x = self.model.embed_tokens(shared.distinct(ids.reshape(-1)) if shared else ids.reshape(-1))
         if torch.is_grad_enabled():
             x.requires_grad_()  # a frozen embedding would otherwise hide the first block from `recompute`
         rotate = self.ops.rotary(0, positions, config.head_dim, config.rope_theta, x, config.rope_scaling)
@@ -201,10 +214,12 @@ class Transformer(LanguageModel):
             noisy = self.training and config.dropout > 0
             kept = self.ops.dropout_mask((2, *x.shape), config.dropout, x.device) if noisy else None
             if self.recompute and torch.is_grad_enabled():
-                x = recompute(functools.partial(block, rotate=rotate, kept=kept, cache=None), x)
+                x = recompute(
+                    functools.partial(block, rotate=rotate, kept=kept, cache=None, shared=shared), x
+                )
             else:
-                x = block(x, rotate=rotate, kept=kept, cache=cache)
-        return self.model.norm(x)
+                x = block(x, rotate=rotate, kept=kept, cache=cache, shared=shared)
+        return shared.spread(self.model.norm(x)) if shared else self.model.norm(x)
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.head.logits(self.hidden(ids)).view(*ids.shape, -1)
@@ -216,9 +231,11 @@ class Transformer(LanguageModel):
             x, targets = x.index_select(0, counted), targets[counted]
         return self.head.loss(x, targets)
 
-    def log_probs(self, ids: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+    def log_probs(
+        self, ids: Tensor, targets: Tensor, temperature: float = 1.0, shared: SharedPrefixes | None = None
+    ) -> Tensor:
         """Each target's log-probability, in the shape of `targets`, with 0 where one is negative."""
-        x, flat = self.hidden(ids), targets.reshape(-1)
+        x, flat = self.hidden(ids, shared=shared), targets.reshape(-1)
         if (counted := self._counted(flat)) is None:
             return self.head.log_probs(x, flat, temperature).view(targets.shape)
         found = self.head.log_probs(x.index_select(0, counted), flat[counted], temperature)

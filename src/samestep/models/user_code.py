@@ -1,4 +1,4 @@
-"""Running the file that `--model FILE.py:NAME` names, and reporting what goes wrong in it."""
+"""Running the file that `--model` or `--reward` names as FILE.py:NAME, and reporting what goes wrong in it."""
 
 import ast
 import contextlib
@@ -21,13 +21,13 @@ _LIBRARIES = tuple(
 )
 
 
-def split_target(target: str) -> tuple[Path, str]:
+def split_target(target: str, flag: str = "--model") -> tuple[Path, str]:
     file, _, name = target.rpartition(":")
     if not file or not name.isidentifier():
-        raise UsageError(f"--model takes FILE.py:NAME, such as model.py:Net, not {target}")
+        raise UsageError(f"{flag} takes FILE.py:NAME, a file and a class or function in it, not {target}")
     path = Path(os.path.abspath(os.path.expanduser(file)))
     if not path.is_file():
-        raise UsageError(f"--model {target}: there is no file {path}")
+        raise UsageError(f"{flag} {target}: there is no file {path}")
     return path, name
 
 
@@ -79,11 +79,11 @@ def parse_arguments(pairs: Sequence[str]) -> dict[str, Any]:
     return arguments
 
 
-def fingerprint(target: str) -> str:
+def fingerprint(target: str, flag: str = "--model") -> str:
     """A hash of NAME, the file, and the modules that it imports from its own folder. Line ends do not count."""
-    path, name = split_target(target)
+    path, name = split_target(target, flag)
     digest, files = hashlib.sha256(name.encode()), [path]
-    with blamed(f"reading {path}"):
+    with blamed(f"reading {path}", flag):
         for file in files:  # grows
             source = file.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
             digest.update(hashlib.sha256(source).digest())
@@ -105,12 +105,12 @@ def _imported_files(tree: ast.AST, file: Path, root: Path) -> Iterator[Path]:
                 yield from (place.with_name(f"{part}.py"), place / "__init__.py")
 
 
-def load(target: str, sha256: str) -> Callable[..., Any]:
+def load(target: str, sha256: str, flag: str = "--model") -> Callable[..., Any]:
     """The class or function. The file runs once in a process, as a module that can import its neighbours."""
-    path, name = split_target(target)
+    path, name = split_target(target, flag)
     key = f"samestep_model_{sha256[:16]}"
     if key not in sys.modules:
-        if fingerprint(target) != sha256:
+        if fingerprint(target, flag) != sha256:
             raise UsageError(
                 f"{path}, or a file that it imports, changed while the run was starting; run it again"
             )
@@ -119,7 +119,7 @@ def load(target: str, sha256: str) -> Callable[..., Any]:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))
         try:
-            with blamed(f"importing {path}"):
+            with blamed(f"importing {path}", flag):
                 exec(compile(path.read_bytes(), path, "exec"), vars(module))
         except BaseException:
             del sys.modules[key]
@@ -132,7 +132,7 @@ def load(target: str, sha256: str) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def blamed(doing: str) -> Iterator[None]:
+def blamed(doing: str, flag: str = "--model") -> Iterator[None]:
     """Turn an exception in the user's code into one message, with only their own part of the traceback."""
     try:
         yield
@@ -144,4 +144,4 @@ def blamed(doing: str) -> Iterator[None]:
         theirs = traceback.format_list([frame for frame in frames if not frame.filename.startswith(hidden)])
         heading = ["Traceback (most recent call last):\n"] if theirs else []
         report = "".join([*heading, *theirs, *traceback.format_exception_only(error)]).rstrip()
-        raise UsageError(f"--model failed while {doing}:\n{report}") from error
+        raise UsageError(f"{flag} failed while {doing}:\n{report}") from error

@@ -79,6 +79,10 @@ class Ops:
         """
         return self
 
+    def is_invariant(self, head_width: int) -> bool:
+        """Whether these ops keep that promise, for a model with heads of this width."""
+        return False
+
     # The network. Activations are [tokens, columns].
 
     def embedding(self, table: Tensor, ids: Tensor) -> Tensor:

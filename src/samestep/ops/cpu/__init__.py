@@ -39,6 +39,9 @@ class CpuOps(Ops):
     def invariant(self) -> Ops:
         return self if self.own_products else CpuOps(self.flash, own_products=True)
 
+    def is_invariant(self, head_width: int) -> bool:
+        return self.own_products
+
     def embedding(self, table: Tensor, ids: Tensor) -> Tensor:
         return Embedding.apply(table, ids) if torch.is_grad_enabled() else table.index_select(0, ids)
 

@@ -115,6 +115,9 @@ class CudaOps(Ops):
 class InvariantCudaOps(CudaOps):
     """A token ignores its neighbours. That costs the vendor's product, and the compiler's fusing of the norms."""
 
+    def is_invariant(self, head_width: int) -> bool:
+        return head_width <= self._widest_head
+
     def linear(self, x: Tensor, *weights: Tensor) -> Tensor:
         return Linear.apply(True, x, *weights)
 
