@@ -49,4 +49,5 @@ def test_sharing_keeps_the_bits_of_the_log_probs_and_the_value_of_the_gradient(r
         with_gradient(model.log_probs(ids, targets, 0.7)),
     )
     assert torch.equal(shared[0], plain[0])
-    torch.testing.assert_close(shared[1], plain[1])
+    for ours, theirs in zip(shared[1], plain[1], strict=True):  # their terms are added in another order
+        assert (ours - theirs).norm() < 1e-5 * theirs.norm()
