@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old contents or the new, never a part."""
+"""Files: the cache's folder, bounded reads, and writes that leave the old contents or the new, never a part."""
 
 import contextlib
 import hashlib
@@ -8,6 +8,10 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+from samestep.errors import UsageError
+
+MAX_WHOLE_BYTES = 1 << 28
 
 
 def cache_folder() -> Path:
@@ -78,6 +82,20 @@ def set_aside(path: Path) -> Path:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def read_whole(path: Path) -> bytes:
+    """Read a file that is parsed in one piece, such as a config, unless it is too large to be one."""
+    require_small(path)
+    return path.read_bytes()
+
+
+def require_small(path: Path) -> None:
+    if path.stat().st_size > MAX_WHOLE_BYTES:
+        raise UsageError(
+            f"{path} has over {MAX_WHOLE_BYTES:,} bytes, the limit for a file read whole. "
+            "Check that it is the right file, or restore it"
+        )
 
 
 def sha256_of(path: Path) -> str:

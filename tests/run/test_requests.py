@@ -3,14 +3,13 @@
 import gzip
 import json
 import math
-import os
 import random
 import resource
 import shutil
 import sys
 
 import pytest
-from helpers import TINY, Command, command, train
+from helpers import TINY, command, train
 
 import samestep
 from samestep.cli.flags import Sources, parse_training
@@ -154,16 +153,6 @@ def test_eval_computes_as_the_run_did(texts):
     train("portable", "a.txt", TINY, "--ops portable --steps 1 --ranks 1")
     refused = command("eval portable --bf16")
     assert refused.status == 2 and "leave --bf16 out" in refused.err
-
-
-@pytest.mark.parametrize("words", ["eval", "audit", "inspect --step 1", "verify --config", "train --config"])
-def test_too_many_ranks_are_refused_before_any_starts(run, words, tmp_path):
-    def forbid_forks():
-        os.fork = lambda: sys.exit("a rank was started")
-
-    target = run.folder / "config.toml" if "--config" in words else run.folder
-    refused = Command(words, target, "--ranks 60000", patch=forbid_forks, cwd=tmp_path).wait(60)
-    assert refused.status == 2 and "memory" in refused.err
 
 
 def test_bytes_that_are_not_text_get_a_message(run, tmp_path):

@@ -104,6 +104,13 @@ def test_a_swapped_best_model_is_caught(copy, other):
     assert status == 1 and first in (3, 6) and "the best model has weights_sha256" in reason
 
 
+def test_a_best_model_that_was_edited_is_not_passed_over(copy):
+    path = copy / "best" / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-4] + bytes(4))
+    status, _, reason = audit(copy)
+    assert status == 3 and "best model" in reason and "is damaged" in reason
+
+
 def test_a_log_with_a_gap_proves_nothing(copy):
     edit_log(copy, lambda rows: rows.pop(2))
     assert audit(copy) == (3, None, "steps 3 to 4: nothing differs, but the log lacks step 3")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.machinery import PathFinder
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from samestep.check.record import Job, Run
 from samestep.check.reference import AGAINST_SINGLE, Start, judge
 from samestep.check.result import CHECKS, Report, count
 from samestep.errors import UsageError
+from samestep.files import require_small
 
 _MOST_RANKS = 64
 _NOTES = {
@@ -88,6 +90,7 @@ def _find(job: Job) -> None:
             raise UsageError(
                 f"there is no script {job.script!r}; give the Python file itself, without python or torchrun"
             )
+        require_small(Path(job.script))
         return
     first, *rest = job.module.split(".")
     places = [job.cwd, *filter(None, job.env.get("PYTHONPATH", "").split(os.pathsep))]

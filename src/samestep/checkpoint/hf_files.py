@@ -15,6 +15,7 @@ from samestep.data.chat.template import BUILT_IN, HOW_TO_NAME, ChatTemplate
 from samestep.data.decode import read_text
 from samestep.data.tokenizer import Tokenizer
 from samestep.errors import UsageError
+from samestep.files import read_whole
 
 Files = Mapping[str, bytes]  # by name
 
@@ -32,7 +33,7 @@ PATTERNS = (
 
 def read(folder: Path) -> Files:
     paths = [path for pattern in PATTERNS for path in sorted(folder.glob(pattern)) if path.is_file()]
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    return {path.relative_to(folder).as_posix(): read_whole(path) for path in paths}
 
 
 def pack(files: Files) -> dict[str, str]:

@@ -100,7 +100,7 @@ class Manifest:
 
 def read_manifest(path: Path) -> Manifest:
     try:
-        contents = json.loads((path / MANIFEST).read_bytes())
+        contents = json.loads(files.read_whole(path / MANIFEST))
         if contents != seal(contents):
             raise Damaged(f"{MANIFEST} does not match its hash")
         if contents["format"] > FORMAT:

@@ -80,6 +80,8 @@ def main(argv: Sequence[str]) -> int:
         while len(prompt := template.prompt_ids(system + history)) > room and len(history) > 1:
             console.note("the context is full, so the oldest exchange is forgotten")
             del history[:2]
+        if len(prompt) > (seq := writer.spec.seq):
+            console.warn(f"the prompt has {len(prompt):,} tokens, and the model sees the last {seq:,}")
         pieces = writer.write(
             prompt, replace(options.sampling, seed=(options.sampling.seed + turn) % (1 << 63))
         )

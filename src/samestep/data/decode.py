@@ -5,6 +5,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import itertools
 import lzma
 import re
 import zlib
@@ -20,6 +21,7 @@ BLOCK = 1 << 18  # characters or bytes read at a time
 HEAD_BYTES = 1 << 13
 MAX_WHOLE_CHARS = 1 << 28
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_ZSTANDARD_READ = 1 << 11  # each read is unpacked whole, to as much as 32,768 times its size
 
 
 class _Zstandard(io.RawIOBase):
@@ -36,7 +38,7 @@ class _Zstandard(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         while not (count := self._ready.readinto(buffer)):
-            packed = self._frame.unused_data or self._file.read(1 << 15)
+            packed = self._frame.unused_data or self._file.read(_ZSTANDARD_READ)
             if not packed and self._frame.eof:
                 return 0
             if not packed:
@@ -118,13 +120,14 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         raise UsageError(f"{path} is a pipe or a device. Save its contents to a file and give that.")
     refuse_lfs_pointer(path, head := read_head(path))
     with open_text(path, encoding or encoding_of(head), "Save it as UTF-8.") as file:
-        text = file.read(MAX_WHOLE_CHARS + 1)
-    if len(text) > MAX_WHOLE_CHARS:
+        # In blocks: one read of so much would hold it several times over, at up to four bytes a character.
+        blocks = list(itertools.islice(iter(lambda: file.read(BLOCK), ""), MAX_WHOLE_CHARS // BLOCK + 1))
+    if sum(map(len, blocks)) > MAX_WHOLE_CHARS:
         raise UsageError(
             f"{path} has over {MAX_WHOLE_CHARS:,} characters, the limit for a file read whole. "
             "If it is a corpus, save it as JSON Lines."
         )
-    return text.lstrip("\ufeff")
+    return "".join(blocks).lstrip("\ufeff")
 
 
 def unify_line_ends(text: str) -> str:

@@ -16,7 +16,7 @@ from samestep.data.decode import BLOCK, is_compressed, open_bytes, read_head, re
 from samestep.data.folders import listing
 from samestep.data.tokens import IdFile, blocks, stamp_of
 from samestep.errors import UsageError
-from samestep.files import sha256_of
+from samestep.files import MAX_WHOLE_BYTES, sha256_of
 
 # llm.c's header is 256 int32: a magic number that fixes the width, a version, the count of ids.
 _HEADER_BYTES = 1024
@@ -114,7 +114,7 @@ class _PlainData(pickle.Unpickler):
 def read_alphabet(path: Path) -> str:
     """The characters in a nanoGPT meta.pkl, in the order of their ids."""
     with open_bytes(path) as file:
-        refuse_lfs_pointer(path, data := file.read())
+        refuse_lfs_pointer(path, data := file.read(MAX_WHOLE_BYTES))
     try:
         table = _PlainData(io.BytesIO(data)).load()["itos"]
         alphabet = "".join(table[index] for index in range(len(table)))

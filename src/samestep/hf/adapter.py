@@ -14,6 +14,7 @@ from samestep.checkpoint.tensor_file import TensorFile
 from samestep.data import hub
 from samestep.data.tokenizer import Tokenizer, load
 from samestep.errors import UsageError
+from samestep.files import read_whole
 from samestep.models.lora import TOKEN_ROWS, Lora, is_transposed, linear_layers
 from samestep.models.spec import ModelSpec
 
@@ -29,7 +30,7 @@ _MERGE_IT = "Merge it with PEFT's merge_and_unload, and give the merged model"
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
-    return hf_files.parse({ADAPTER_CONFIG: (folder / ADAPTER_CONFIG).read_bytes()}, ADAPTER_CONFIG)
+    return hf_files.parse({ADAPTER_CONFIG: read_whole(folder / ADAPTER_CONFIG)}, ADAPTER_CONFIG)
 
 
 def named_base(config: dict[str, Any]) -> str | None:

@@ -18,6 +18,7 @@ from samestep.checkpoint.tensor_file import TensorFile
 from samestep.data import hub
 from samestep.data.tokenizer import Tokenizer, load
 from samestep.errors import UsageError
+from samestep.files import read_whole
 from samestep.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from samestep.hf.config import Unsupported, from_config_json
 from samestep.hf.convert import convert
@@ -154,7 +155,7 @@ def _weight_files(folder: Path, name: str) -> list[str]:
             f"{name} has no {WEIGHTS}. Pickled weights such as pytorch_model.bin are never loaded, since they can "
             "run code; if you trust them, load the model in transformers and call save_pretrained"
         )
-    files = hf_files.parse({INDEX: (folder / INDEX).read_bytes()}, INDEX).get("weight_map")
+    files = hf_files.parse({INDEX: read_whole(folder / INDEX)}, INDEX).get("weight_map")
     if not isinstance(files, dict) or not all(
         isinstance(file, str) and Path(file).name == file and file.endswith(".safetensors")
         for file in files.values()

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from samestep.errors import SamestepError, UsageError
+from samestep.files import read_whole
 
 _LIBRARIES = tuple(
     str(folder) + os.sep for folder in (Path(__file__).parents[1], Path(torch.__file__).parent)
@@ -85,7 +86,7 @@ def fingerprint(target: str, flag: str = "--model") -> str:
     digest, files = hashlib.sha256(name.encode()), [path]
     with blamed(f"reading {path}", flag):
         for file in files:  # grows
-            source = file.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+            source = read_whole(file).removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
             digest.update(hashlib.sha256(source).digest())
             found = _imported_files(ast.parse(source, file), file, path.parent)
             files += [each for each in dict.fromkeys(found) if each not in files and each.is_file()]

@@ -5,11 +5,12 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from samestep import files
+from samestep.data.records import MAX_LINE_CHARS
 from samestep.errors import NewerFormat, RunError, UsageError
 from samestep.upgrade import run as upgrade
 
@@ -41,11 +42,19 @@ def _checked(record: Any, where: str) -> dict[str, Any]:
     return record
 
 
+def _lines(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while line := file.readline(MAX_LINE_CHARS + 1):
+            if len(line) > MAX_LINE_CHARS:
+                raise UsageError(f"{path} has a line of over {MAX_LINE_CHARS:,} characters; remove it")
+            yield line
+
+
 def read_metrics(run: Path, warn: Callable[[str], None] = lambda text: None) -> list[dict[str, Any]]:
     """One row a step. Spoiled lines are skipped with a warning, and a last one that a crash cut short without."""
     path = run / METRICS
     try:
-        lines = path.read_bytes().splitlines(keepends=True)
+        lines = list(_lines(path))
     except OSError as error:
         raise UsageError(f"{run} is not a run folder: {METRICS}: {error.strerror}") from error
     rows, spoiled = [], []
@@ -69,7 +78,7 @@ def read_metrics(run: Path, warn: Callable[[str], None] = lambda text: None) -> 
 def read_summary(run: Path) -> dict[str, Any] | None:
     """None if the run has not written one."""
     try:
-        return upgrade.facts(_checked(json.loads((run / SUMMARY).read_bytes()), str(run / SUMMARY)))
+        return upgrade.facts(_checked(json.loads(files.read_whole(run / SUMMARY)), str(run / SUMMARY)))
     except UsageError:
         raise
     except (OSError, ValueError, RecursionError):
@@ -87,14 +96,15 @@ class MetricsLog:
         self.path = run / METRICS
         self._file = self.path.open("a+b", buffering=0)
         end = read = 0
-        with self.path.open("rb") as earlier:
-            for line in earlier:  # a spoiled line may claim any step, so none but `step` ends the search
-                read += len(line)
-                with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-                    if line.endswith(b"\n") and 0 < (logged := json.loads(line)["step"]) <= step:
-                        end = read
-                        if logged == step:
-                            break
+        for line in _lines(
+            self.path
+        ):  # a spoiled line may claim any step, so none but `step` ends the search
+            read += len(line)
+            with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+                if line.endswith(b"\n") and 0 < (logged := json.loads(line)["step"]) <= step:
+                    end = read
+                    if logged == step:
+                        break
         self._file.truncate(end)
 
     def restore(self, run: Path) -> None:

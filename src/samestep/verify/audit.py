@@ -76,7 +76,7 @@ def audit(
     require_room(spec, warn)
     work = (spec, claims, chosen, done)
     stretches = replay_stretches(*work) if spec.ranks == 1 else launch(replay_stretches, spec.ranks, *work)[0]
-    return _conclude(str(run), stretches, changes)
+    return _conclude(str(run), stretches, changes, claims.doubt)
 
 
 def _obstacle(settings: Settings, flags: Settings, claims: Claims) -> str | None:
@@ -113,7 +113,7 @@ def _spec(stored: StoredRun, flags: Settings, first: Stretch, notify: Notify) ->
         return spec
 
 
-def _conclude(run: str, stretches: list[Stretch], changes: Changes) -> Audit:
+def _conclude(run: str, stretches: list[Stretch], changes: Changes, doubt: str | None) -> Audit:
     causes = [f"this is not the recipe that the run recorded: {describe(changes)}"] if changes else []
     if (last := stretches[-1]).verdict == "different":
         reason = "; ".join([f"at step {last.step}, {last.reason}", *causes])
@@ -122,5 +122,7 @@ def _conclude(run: str, stretches: list[Stretch], changes: Changes) -> Audit:
         return Audit(run, "different", causes[0], None, stretches)
     if unknown := [each for each in stretches if each.verdict != "same"]:
         return Audit(run, "cannot tell", f"{unknown[0].name}: {unknown[0].reason}", None, stretches)
+    if doubt:
+        return Audit(run, "cannot tell", doubt, None, stretches)
     count = sum(each.stop - each.start for each in stretches)
     return Audit(run, "same", f"{count_of(count, 'step')} replayed, bit for bit", None, stretches)

@@ -21,6 +21,7 @@ class Claims:
     best: dict[str, Any]  # the header of the model in best/
     facts: dict[str, Any]  # the newest manifest, or else the summary: both have the recipe and the platform
     eval_batches: list[int]  # each value that the flag has had, and 0 for all of the split
+    doubt: str | None  # why the run cannot be called the same, whatever its steps give
 
     @property
     def by_another_version(self) -> bool:
@@ -39,14 +40,15 @@ def read_claims(run: StoredRun) -> Claims:
     rows: dict[int, list[dict[str, Any]]] = {}
     for row in run.rows:
         rows.setdefault(row["step"], []).append(row)
-    best = {}
+    best: dict[str, Any] = {}
+    doubt = None
     if (path := model_path(run.folder / BEST)).exists():
         try:
             best = read_model(path)[0]
         except UsageError as error:
-            run.warn(f"the best model is left out of the audit: {error}")
+            doubt = f"nothing differs, but the best model could not be compared: {error}"
     for checkpoint in run.checkpoints.values():
         with contextlib.suppress(UsageError):
             batches.append(read_run_config(checkpoint / CONFIG).settings["eval_batches"])
     facts = run.newest.contents if run.newest else run.summary
-    return Claims(run.checkpoints, rows, run.summary, best, facts, list(dict.fromkeys(batches)))
+    return Claims(run.checkpoints, rows, run.summary, best, facts, list(dict.fromkeys(batches)), doubt)
