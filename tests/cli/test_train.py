@@ -97,7 +97,7 @@ BAD_FLAGS = {
     "--vocab-size 10": "more than the model's --vocab-size",
     "--device cuda": "no GPU",
     "--t1 20": "add --rule eqprop",
-    "--preset huge": "choose from small",
+    "--preset huge": "one of small",
     "--stop-after 0": "--stop-after must be",
     "--init nowhere/at/all": "nowhere",
     "--config missing.toml": "missing.toml",

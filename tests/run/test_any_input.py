@@ -52,7 +52,7 @@ def draw_flag(draw):
 def ends_clearly(*arguments, cwd):
     result = Command(*arguments, cwd=cwd, env={"HF_HUB_OFFLINE": "1"}).wait(90)
     assert "Traceback" not in result.err and "\x1b" not in result.out, result.err
-    errors = [line for line in result.err.splitlines() if line.startswith("error: ") or line.startswith("╭")]
+    errors = [line for line in result.err.splitlines() if line.startswith("error: ")]
     assert result.status in (0, 1, 2, 3) and len(errors) == (result.status == 2 or "error: " in result.err)
     assert result.status == 0 or errors or arguments[0] == "diff", result.err
     return result

@@ -29,10 +29,8 @@ class Options:
     """Processes to start."""
     steps: int = 5
     """Optimizer steps to watch before stopping the script."""
-    reference: Annotated[
-        str | None, tyro.conf.arg(metavar='"ARGS"', help_behavior_hint="(default: the same)")
-    ] = None
-    """All the arguments for the single process. Rarely needed: it is given the ranks' samples."""
+    reference: Annotated[str | None, tyro.conf.arg(metavar='"ARGS"')] = None
+    """All the arguments for the single process. Rarely needed: it is given the ranks' samples. Default: the same."""
     timeout: float = 120.0
     """Seconds to wait for each step, the first included."""
     strict: tyro.conf.FlagCreatePairsOff[bool] = False
@@ -43,7 +41,7 @@ class Options:
 
 def main(argv: list[str]) -> int:
     flags, command = _split(argv)
-    options = parse(Options, flags, "check")
+    options = parse(Options, flags, "check", rest=["--", *command])
     if command[:1] == ["-m"]:
         command = [f"-m {command[1]}", *command[2:]] if command[1:] else []
     if not command:

@@ -1,68 +1,108 @@
-"""Flags and help from a dataclass."""
+"""From a command line to a dataclass of options, and its help."""
 
-import contextlib
 import dataclasses
-import io
-import sys
+import inspect
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, NoReturn, TypeVar
 
 import tyro
 
-from samestep.cli import console
+from samestep.cli import remedies
+from samestep.cli.catalog import Flag, flags_of
+from samestep.cli.line import CommandLine, Given
+from samestep.cli.mistakes import refuse_mistakes
 
 T = TypeVar("T")
+HELP = {"-h", "--help", "--help-all"}
 
 
-def parse(options: type[T], argv: Sequence[str], command: str) -> T:
-    """Fields of nested dataclasses become flags without a prefix. Bad usage exits with status 2."""
+def parse(options: type[T], argv: Sequence[str], command: str, rest: Sequence[str] = ()) -> T:
+    """Fields of nested dataclasses become flags without a prefix. `rest` are the words that `argv` was cut from."""
+    flags = flags_of(options)
+    if HELP & set(argv):
+        show_help(options, command, flags)
+    return build(options, given_values(flags, argv, command, rest))
+
+
+def given_values(
+    flags: Sequence[Flag], argv: Sequence[str], command: str, rest: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Return the arguments, and the flags that were given, by their fields' names."""
+    line = remedies.remember(CommandLine.split(command, flags, argv, rest))
+    positional = [each for each in flags if each.positional]
+    refuse_mistakes(line, positional)
+
+    values, arguments = {}, list(line.arguments)
+    for each in positional:
+        taken, arguments = (arguments[:1], arguments[1:]) if each.count else (arguments, [])
+        values[each.field.name] = _converted(each, taken)
+    for given in _merged(line):
+        ours = line.known[given.name]
+        values[ours.field.name] = given.on if ours.count == 0 else _converted(ours, given.values)
+    return values
+
+
+def _merged(line: CommandLine) -> list[Given]:
+    """The last of a repeated flag counts, but `--val a --val b` is `--val a b`."""
+    merged: dict[str, Given] = {}
+    for given in line.given:
+        if given.name in merged and line.known[given.name].count is None:
+            given = dataclasses.replace(given, values=merged[given.name].values + given.values)
+        merged[given.name] = given
+    return list(merged.values())
+
+
+def _converted(ours: Flag, words: Sequence[str]) -> Any:
+    def one(word: str) -> Any:
+        if ours.choices:
+            return typing.get_args(ours.item)[ours.choices.index(word)]
+        # A shell leaves the ~ of --out=~/run alone.
+        at_home = ours.item is Path and Path(word).parts[:1] == ("~",)
+        return Path(word).expanduser() if at_home else ours.item(word)
+
+    return one(words[0]) if ours.count == 1 else tuple(map(one, words))
+
+
+def build(options: type[T], values: Mapping[str, Any]) -> T:
+    hints = typing.get_type_hints(options)
+    nested = {name: build(hint, values) for name, hint in hints.items() if dataclasses.is_dataclass(hint)}  # type: ignore[arg-type]
+    return options(**{name: values[name] for name in hints if name in values}, **nested)
+
+
+def show_help(
+    options: type, command: str, flags: Sequence[Flag], groups: Mapping[str, tuple[str, Sequence[Flag]]] = {}
+) -> NoReturn:
+    """Print the help and exit. Each of `groups` has a title, a description and more flags."""
+    fields = [_field(each) for each in flags]
+    for title, (description, members) in groups.items():
+        group: Any = dataclasses.make_dataclass(title, map(_field, members), kw_only=True)
+        fields.append(
+            (
+                title,
+                Annotated[group, tyro.conf.arg(help=description)],
+                dataclasses.field(default_factory=group),
+            )
+        )
+    shown = dataclasses.make_dataclass("Options", fields, kw_only=True)
     markers = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone)
-    words, complaint = _join_repeats(argv, set(_list_flags(options))), io.StringIO()
-    try:
-        with contextlib.redirect_stderr(complaint):  # it quotes the user's words as they are
-            parsed: Any = tyro.cli(options, args=words, prog=f"samestep {command}", config=markers)
-    finally:
-        sys.stderr.write(console.printable(complaint.getvalue()))
-    # A shell leaves the ~ of --out=~/run alone.
-    paths = {name: value.expanduser() for name, value in vars(parsed).items() if _starts_at_home(value)}
-    return dataclasses.replace(parsed, **paths)
+    tyro.cli(
+        shown,
+        args=["--help"],
+        prog=f"samestep {command}",
+        description=inspect.getdoc(options),
+        config=markers,
+    )
+    raise SystemExit(0)
 
 
-def _starts_at_home(value: object) -> bool:
-    return isinstance(value, Path) and value.parts[:1] == ("~",)
-
-
-def _list_flags(options: Any) -> Iterator[str]:
-    """Name the flags that take any number of values."""
-    for name, hint in typing.get_type_hints(options).items():
-        if dataclasses.is_dataclass(hint):
-            yield from _list_flags(hint)
-        elif any(... in typing.get_args(each) for each in (hint, *typing.get_args(hint))):
-            yield name
-
-
-def _join_repeats(argv: Sequence[str], list_flags: set[str]) -> list[str]:
-    """Rewrite `--val a --val b` as `--val a b`, since the parser would keep only the last."""
-    groups: list[list[str]] = [[]]  # each flag with the words after it
-    for word in argv:
-        if word.startswith("--"):
-            groups.append([])
-        groups[-1].append(word)
-    joined, first = [groups[0]], dict[str, list[str]]()
-    for group in groups[1:]:
-        flag, equals, value = group[0].partition("=")
-        name = flag[2:].replace("-", "_")
-        if name not in list_flags:
-            joined.append(group)
-            continue
-        if name not in first:
-            first[name] = [flag]
-            joined.append(first[name])
-        if equals:  # which takes one value, and leaves the words after it alone
-            first[name].append(value)
-            joined[0] += group[1:]
-        else:
-            first[name] += group[1:]
-    return [word for group in joined for word in group]
+def _field(ours: Flag) -> tuple[str, Any, Any]:
+    """A field whose help has the default that really applies, and not the one in its declaration."""
+    marks = [tyro.conf.arg(name=ours.name, metavar=ours.metavar, help=ours.help, help_behavior_hint="")]
+    if ours.positional:
+        marks.append(tyro.conf.Positional)
+    if ours.field.default is False:
+        marks.append(tyro.conf.FlagCreatePairsOff)
+    hint = ours.hint | None if ours.field.default is None else ours.hint
+    return ours.field.name, Annotated[hint, *marks], dataclasses.field(default=ours.field.default)

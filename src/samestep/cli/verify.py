@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import tyro
@@ -12,7 +13,7 @@ from samestep.cli.flags import Sources, parse_training
 from samestep.cli.imports import permanent_imports
 from samestep.cli.verdict import say_json
 from samestep.config.file import Record
-from samestep.errors import EXIT_STATUS, UsageError, require
+from samestep.errors import EXIT_STATUS, UsageError, instead, require
 from samestep.verify.config import CLASSIC, Fault, steps_to_run
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class Options(Sources):
     """Run a recipe briefly on one process and on each layout that fits, and compare the bits.
 
     It takes train's flags, and keeps nothing. With none of them it compares two Gloo ranks of 64 sequences
-    with one process that accumulates 2 x 64, for 50 steps.
+    with one process that accumulates 2 x 64, for 50 steps. To check a run that exists, use `samestep audit RUN`.
 
     Exit status: 0 passed, 1 failed, 2 bad usage, 3 cannot tell.
     """
@@ -46,8 +47,16 @@ def main(argv: Sequence[str]) -> int:
         from samestep.mesh.rendezvous import current_job
         from samestep.run.memory import require_room
         from samestep.run.plan import resolve_run
+        from samestep.run.run_folder import CONFIG, holds_run
         from samestep.verify.suite import Suite
 
+    for path in flags.get("corpus", ()):
+        if holds_run(run := Path(path)):
+            raise UsageError(
+                f"{run} is a run, and verify takes a corpus and flags, as train does",
+                instead("To check that run, by replaying its steps", "audit", run),
+                instead("To try its recipe on every layout", "verify", "--config", run / CONFIG),
+            )
     if current_job():
         raise UsageError("verify starts its own ranks; run it without torchrun, or unset RANK and WORLD_SIZE")
     classic = not (flags or options.preset or options.config)

@@ -1,6 +1,5 @@
 """Flags as TOML. Keys are the flags' names, with or without their sections."""
 
-import difflib
 import json
 import tomllib
 import types
@@ -13,6 +12,7 @@ from typing import Any, Literal
 import tomli_w
 
 from samestep.config.flags import SECTIONS, Settings, TrainConfig
+from samestep.config.synonyms import meaning_of
 from samestep.data.decode import read_text
 from samestep.errors import NewerFormat, UsageError, flag
 from samestep.upgrade import run as upgrade
@@ -20,6 +20,7 @@ from samestep.upgrade import run as upgrade
 FORMAT = 2
 UNSET: dict[str, Any] = {}  # in a phase, for a flag that had no value then, since TOML has no null
 ALIASES = {"lr": "max_lr"}
+NOT_IN_FILES = ("out", "resume", "stop_after", "preset", "config", "dry_run", "from")
 TYPES = {name: hint for cls in SECTIONS.values() for name, hint in typing.get_type_hints(cls).items()}
 WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text in quotes"}
 
@@ -116,10 +117,10 @@ def _settings(document: Mapping[str, Any], path: Path) -> Settings:
         value = str(value) if name == "tokens" else value  # 1e9 as well as "1B"
         name = ALIASES.get(name, name)
         if name not in TYPES:
-            if name in ("out", "resume", "stop_after", "preset", "config", "dry_run", "from"):
-                raise UsageError(f"{path}: give {key!r} on the command line, as {flag(name)}")
-            close = difflib.get_close_matches(name.lower(), TYPES, 1)
-            hint = f"did you mean {close[0]!r}?" if close else "`samestep train --help-all` lists them"
+            meaning = meaning_of(name, [*TYPES, *NOT_IN_FILES])
+            if meaning and meaning.ours in NOT_IN_FILES:
+                raise UsageError(f"{path}: give {key!r} on the command line, as {flag(meaning.ours)}")
+            hint = meaning.hint(repr) if meaning else "`samestep train --help-all` lists them"
             raise UsageError(f"{path}: unknown key {key!r}; {hint}")
         if name in settings:
             raise UsageError(f"{path}: {name} is set twice; keep one")

@@ -31,7 +31,7 @@ class StepConfig:
     ROLE = "recipe"
 
     steps: int = 1000
-    """Optimizer steps in the whole run."""
+    """Optimizer steps in the whole run. Default: 1000; for conversations, as many as make 3 epochs."""
     tokens: str | None = None
     """In place of --steps: train on this many tokens, such as 2.5B or 1e9."""
     epochs: float | None = None
@@ -39,11 +39,12 @@ class StepConfig:
     skip_steps: tuple[int, ...] = ()
     """Leave these steps out. Every other step keeps its rows and its learning rate."""
     batch: int = 32
-    """Sequences in a step over all ranks, before --accum-steps."""
+    """Sequences in a step over all ranks, before --accum-steps. Default: 32; 8 for conversations."""
     accum_steps: int = 1
     """Multiplies --batch. Only the product matters."""
     micro_batch: int | None = None
-    """Sequences computed together; ranks share out the micro-batches. Default: from the batch and the model."""
+    """Sequences computed together; ranks share out the micro-batches. Default: from the batch and the model; 1 for
+    conversations on a CPU."""
     slices: int | None = None
     """Pieces that heads, feed-forward columns and the vocabulary are computed in. Default: --tp."""
     seed: int = 0
@@ -74,13 +75,13 @@ class KernelConfig:
     ROLE = "recipe"
 
     ops: Literal["tuned", "reference", "portable"] | None = None
-    """tuned (the default) is fast, reference is plain PyTorch, and portable has the same bits on any hardware."""
+    """tuned is fast, reference is plain PyTorch, and portable has the same bits on any hardware. Default: tuned."""
     bf16: bool | None = None
     """Compute in bf16, with fp32 master weights. Default: where the hardware has it."""
     flash: bool | None = None
     """Fused attention. Default: where it is faster for the device and the shape."""
     compile: bool | None = None
-    """Compile the blocks with torch.compile. Default: on a GPU."""
+    """Compile the blocks with torch.compile. Default: on a GPU, but not for conversations."""
     threads: int = field(default=1, metadata={"role": "platform"})
     """Threads in each rank. Use cores by adding ranks instead."""
     device: Literal["auto", "cpu", "cuda"] = field(default="auto", metadata={"role": "platform"})

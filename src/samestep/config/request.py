@@ -1,24 +1,17 @@
 """What the user asked `samestep train` for, and one spelling of the paths in it."""
 
 import os
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from samestep.config.file import Record
 from samestep.config.flags import Settings
 from samestep.config.origins import Flags, Origin
+from samestep.config.secrets import looks_secret
 from samestep.data import hub
 from samestep.data.chat.template import BUILT_IN
 from samestep.errors import UsageError
 from samestep.models import user_code
-
-# A name for a credential that is given text, or text in the form of a well-known key or of a URL with a password.
-_SECRET = re.compile(
-    r"(?i:((hf|hub|auth|access|api|bearer|private)_?(token|key)|\btoken|secret|secret_?key|passw(or)?d|credentials?)"
-    r"""['"]?\s*[=:](?!\s*(true|false|none|-?[\d.]+)\s*($|[,}]))(?!(''|"")$))"""
-    r"|\b(hf_|ghp_|sk-)[A-Za-z0-9-]{30,}|://[^/\s:]+:[^/\s]+@"
-)
 
 
 @dataclass(frozen=True)
@@ -33,7 +26,7 @@ class Request:
 
     def __post_init__(self) -> None:
         for pair in (self.base | self.flags).get("model_args") or ():
-            if _SECRET.search(pair):
+            if looks_secret(pair):
                 name = pair.partition("=")[0] if "=" in pair else "has a value that"
                 raise UsageError(
                     f"--model-args {name} looks like a secret, and would be written into "

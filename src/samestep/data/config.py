@@ -17,7 +17,8 @@ class DataConfig:
     corpus: tuple[str, ...] = ()
     """Files, folders, globs or hf://datasets/OWNER/NAME. With none, Python's own reference text."""
     tokenizer: str = field(default="byte", metadata={"role": "fixed"})
-    """byte, char, bpe:N (trained on the corpus), a tokenizer.json, or a Hugging Face name."""
+    """byte, char, bpe:N (trained on the corpus), a tokenizer.json, or a Hugging Face name. Default: byte, or that of
+    --init."""
     encoding: str | None = None
     """The encoding of text files that have no byte-order mark. Default: UTF-8."""
     text_field: str = "text"

@@ -33,12 +33,12 @@ class TransformerConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The network."""
+    """The network. With --init, the defaults of its shape are that model's."""
 
     ROLE = "fixed"
 
     dim: int | None = None
-    """Width, which is heads × head-dim. Default: 128."""
+    """Width, which is heads × head-dim. Default: 128, or that of --init."""
     heads: int | None = None
     """Attention heads. Default: from the width."""
     kv_heads: int | None = None
@@ -46,27 +46,29 @@ class ModelConfig:
     head_dim: int | None = None
     """Width of a head. Default: from the width, 32 or 64."""
     layers: int = 4
-    """Blocks."""
+    """Blocks. Default: 4, or that of --init."""
     ffn: int | None = None
     """Feed-forward columns. Default: about 8/3 of the width."""
     seq: int = field(default=64, metadata={"role": "recipe"})
-    """Context length in tokens. For conversations the default grows to fit them."""
+    """Context length in tokens. Default: 64; with --init that model's, but at most 512 for one from Hugging Face;
+    for conversations, more if the longest needs it."""
     dropout: float = field(default=0.0, metadata={"role": "recipe"})
     """Dropout on each block's two branches."""
     qk_norm: bool = True
-    """Normalise queries and keys, as Qwen3 does. Without it the model is Llama."""
+    """Normalise queries and keys, as Qwen3 does. Without it the model is Llama. Default: on, or that of --init."""
     tie: bool = True
-    """Use the embedding as the output head."""
+    """Use the embedding as the output head. Default: on, or that of --init."""
     rope_theta: float = field(default=10_000.0, metadata={"role": "recipe"})
-    """Base of the rotary positions."""
+    """Base of the rotary positions. Default: 10000, or that of --init."""
     norm_eps: float = field(default=1e-6, metadata={"role": "recipe"})
-    """Added to the mean square in RMSNorm."""
+    """Added to the mean square in RMSNorm. Default: 1e-6, or that of --init."""
     vocab_size: int | None = None
     """Rows of the embedding. Default: as many as the tokenizer needs."""
     init: str | None = None
     """Start from these weights: a run, a model file, an adapter, a Hugging Face folder, NAME or NAME@REVISION."""
     lora: int | None = None
-    """Freeze the --init model, and train adapters of this rank; 0 trains all weights. Default: as --init."""
+    """Freeze the --init model, and train adapters of this rank; 0 trains all weights. Default: 0, or the rank
+    of an adapter that --init names."""
     lora_alpha: float | None = None
     """The adapters are scaled by this over their rank. Default: twice the rank."""
     lora_targets: tuple[str, ...] | None = None
