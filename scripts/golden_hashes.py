@@ -2,7 +2,7 @@
 
     python scripts/golden_hashes.py [--only NAME ...] [--device cuda] [--compile] [other flags of the layout]
 
-Exits 1 if any differs. These hashes may change only with the version of docs/portable-definition.md.
+Exits 1 if any differs. These hashes may change only with the version of docs/reference/portable.md.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""docs/portable.md in exact rational arithmetic. It shares no code with samestep, and does no float32 arithmetic.
+"""docs/reference/portable.md in exact rationals. It shares no code with samestep, and does no float32 arithmetic.
 
 Matrices are numpy arrays of `F32` objects, for the sake of their indexing and broadcasting.
 """

@@ -1,4 +1,4 @@
-"""A Lightning strategy with the same bits on any number of ranks. See docs/frameworks.md."""
+"""A Lightning strategy with the same bits on any number of ranks. See docs/reference/drop-ins.md."""
 
 import contextlib
 import os

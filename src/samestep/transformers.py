@@ -1,4 +1,4 @@
-"""`transformers.Trainer` with the same bits on any number of ranks. See docs/frameworks.md."""
+"""`transformers.Trainer` with the same bits on any number of ranks. See docs/reference/drop-ins.md."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""TRL's `SFTTrainer` with the same bits on any number of ranks. See docs/frameworks.md."""
+"""TRL's `SFTTrainer` with the same bits on any number of ranks. See docs/reference/drop-ins.md."""
 
 import contextlib
 from collections.abc import Iterator

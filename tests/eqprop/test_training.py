@@ -99,9 +99,8 @@ def test_the_reference_recipe_trains_when_shrunk(tmp_path, corpus):
     assert (row["free_iterations"], row["nudged_iterations"], row["jacreg"]) == (150, 40, 0)
 
 
-def test_every_flag_is_in_the_help_and_on_the_page():
+def test_every_flag_is_in_the_help():
     help_text = command("train --help-all").out
-    page = (ROOT / "docs" / "eqprop.md").read_text(encoding="utf-8")
     for field in fields(EqpropConfig):
         flag = re.compile(rf"--(no-)?{field.name.replace('_', '-')}(?![\w-])")
-        assert flag.search(help_text) and flag.search(page), field.name
+        assert flag.search(help_text), field.name

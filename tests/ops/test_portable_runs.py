@@ -88,7 +88,7 @@ def test_the_kernel_is_the_definition_with_avx2_too():
     assert " passed" in in_a_new_process("-m", "pytest", tests, "-k", "cpu_kernel", env=AVX2)
 
 
-@pytest.mark.parametrize("page", ["docs/portable.md"])
+@pytest.mark.parametrize("page", ["docs/explanation/portable.md"])
 def test_the_docs_show_the_golden_hash(page):
     text = (ROOT / page).read_text()
     assert golden["RECIPES"]["readme"] in text and golden["GOLDEN"]["readme"][0] in text

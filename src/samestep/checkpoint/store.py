@@ -1,4 +1,4 @@
-"""Checkpoints: one folder a step, of safetensors files and a JSON manifest. docs/formats.md has the format.
+"""Checkpoints: one folder a step, of safetensors files and a JSON manifest. docs/reference/formats.md has the format.
 
 A thread of each rank copies its shards during the next forward and backward pass, and then writes them to a draft
 folder. Once all have, rank 0's thread adds the manifest, renames the folder, and removes old checkpoints.

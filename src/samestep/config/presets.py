@@ -27,7 +27,7 @@ PRESETS: dict[str, Settings] = {
         **{"tokenizer": "openai-community/gpt2", "dim": 768, "heads": 12, "layers": 12, "ffn": 2048},
         **{"seq": 1024, "batch": 512, "steps": 5000, "max_lr": 6e-4, "betas": (0.9, 0.95)},
     },
-    # An equilibrium transformer that keeps up with an ordinary one. docs/eqprop.md has its results.
+    # An equilibrium transformer that keeps up with an ordinary one. docs/benchmarks.md has its results.
     "eqprop": {
         **{"rule": "eqprop", "rotary": True, "gated": True, "qk_gain": 2.0, "jacreg": 0.25},
         **{"optimizer": "muon", "max_lr": 1e-2, "min_lr": 0.0, "schedule": "wsd"},

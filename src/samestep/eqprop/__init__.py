@@ -1,4 +1,4 @@
-"""Equilibrium propagation, for the equilibrium transformer and for a force of your own. See docs/eqprop.md."""
+"""Equilibrium propagation, for the equilibrium transformer and for a force of your own. See docs/guides/eqprop.md."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

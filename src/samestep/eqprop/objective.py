@@ -43,7 +43,7 @@ class Objective(objective.Objective[MicroBatch]):
             the Jacobian penalty shrinks ∂G/∂z.
         rule: `adjoint` and `bptt` are the exact rules to compare with.
         seed: Decides the penalty's noise.
-        options: The flags of docs/eqprop.md, with underscores. `jacreg` defaults to 0, so that the gradient is
+        options: The flags of `--rule eqprop`, with underscores. `jacreg` defaults to 0, so that the gradient is
             that of the cost alone.
     """
 

@@ -1,4 +1,4 @@
-"""The optimizers under `--ops portable`: the same formulas, with every rounding as docs/portable.md has it.
+"""The optimizers under `--ops portable`: the same formulas, with every rounding as docs/reference/portable.md has it.
 
 They borrow only the sharding from their parents, whose own arithmetic is free to change for speed.
 """

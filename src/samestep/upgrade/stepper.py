@@ -1,4 +1,4 @@
-"""What `Stepper` and the drop-ins stored in earlier releases. docs/formats.md describes today's formats."""
+"""What `Stepper` and the drop-ins stored in earlier releases. docs/reference/formats.md describes today's formats."""
 
 from collections.abc import Mapping
 from typing import Any

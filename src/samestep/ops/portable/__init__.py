@@ -17,7 +17,7 @@ from samestep.ops.portable.arithmetic import SMALLEST_NORMAL, total
 from samestep.ops.reference import FlatSegment, Ops, inverse
 from samestep.seeds import seed_of
 
-VERSION = 1  # of docs/portable.md. Any change of a bit needs a new one.
+VERSION = 1  # of docs/reference/portable.md. Any change of a bit needs a new one.
 
 
 class PortableOps(Ops):

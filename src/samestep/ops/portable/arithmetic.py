@@ -2,7 +2,7 @@
 
 Only operations that IEEE 754 defines to the last bit are used, one rounding each: no `addcmul`, `lerp` or
 `alpha=`, which may fuse a multiply and an add, and no division by a Python number, which may become a
-multiplication. docs/portable.md is the definition.
+multiplication. docs/reference/portable.md is the definition.
 """
 
 import torch
