@@ -20,7 +20,7 @@ from samestep.config.file import ALIASES
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-FLAG = re.compile(r"(?<![\w#-])--[a-z][a-z0-9-]*")
+FLAG = re.compile(r"(?<![\w#-])--[a-z][a-z0-9-]*(?![\w…-])")
 
 
 def read(path):
@@ -100,7 +100,8 @@ def flags_of(name):
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name != "CHANGELOG.md"], ids=name_of)
 def test_every_flag_exists(page):
     """A command's flags must be its own. One in the text may be any command's, or a script's that the page names."""
-    for line in "".join(shell_blocks(page)).replace("\\\n", "").splitlines():
+    unquoted = re.sub(r'".*?"', "", "".join(shell_blocks(page)))
+    for line in unquoted.replace("\\\n", "").splitlines():
         if found := re.search(r"\bsamestep (\w+)(.*?)( -- | # |$)", line):
             assert found[1] in COMMANDS and set(FLAG.findall(found[2])) <= flags_of(found[1]), line
     known = OF_OTHER_PROGRAMS.union(*map(flags_of, COMMANDS))
