@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 import pytest
 from helpers import TINY, command, train
 
-from samestep.report import charts, page
+from samestep.report import charts, page, ranking
 from samestep.report.experiment import Run, lines
 
 ODD_NAME = "_<script>alert(1)<b>&\"'$\\frac{$ 日本"
@@ -133,3 +133,30 @@ def test_the_csv_has_the_logged_numbers_and_no_formula(run, tmp_path):
     assert [(int(row["tokens"]), float(row["loss"])) for row in rows] == [
         (128 * r["step"], r["loss"]) for r in run.rows
     ]
+
+
+def test_a_folder_of_runs_gets_a_table_with_the_best_first(run, tmp_path):
+    for name, rate, loss in [("a", 1e-4, 3.0), ("b/seed-0", 1e-2, 2.0), ("c", 1e-3, 2.5)]:
+        folder = shutil.copytree(run.folder, tmp_path / "sweep" / name)
+        recipe = run.summary["recipe"] | {"max_lr": rate, "min_lr": rate / 10}
+        (folder / "summary.json").write_text(json.dumps(run.summary | {"val_loss": loss, "recipe": recipe}))
+    (tmp_path / "sweep/notes").mkdir()
+    _, *rows = command("report sweep", cwd=tmp_path).out.partition("\n\n")[0].splitlines()
+    assert [(row.split()[0], row.split()[6], row.partition("--")[2]) for row in rows] == [
+        ("sweep/b/seed-0", "2.0000", "max-lr 0.01"),
+        ("sweep/c", "2.5000", "max-lr 0.001"),
+        ("sweep/a", "3.0000", "max-lr 0.0001"),
+    ]
+
+
+def test_a_run_that_overflowed_comes_last_and_other_data_is_pointed_out():
+    broken = made_up("broken", [1.0, None], corpus="a")
+    broken.rows[-1]["skipped"] = True
+    _, first, second, remark = ranking.as_text([broken, made_up("slow", [4, 3], corpus="b")])
+    assert first.startswith("slow") and second.startswith("broken") and "may not be comparable" in remark
+
+
+@pytest.mark.parametrize(("peak", "title"), [(0.5, "Learning rate"), (0.01, "Learning rate (log scale)")])
+def test_a_small_rate_does_not_lie_flat(peak, title):
+    runs = [Run(str(top), [{"step": 1, "lr": top}, {"step": 2, "lr": 0}], {}, {}) for top in (1, peak)]
+    assert title in Page(page.render(runs)).texts

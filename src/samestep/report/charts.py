@@ -33,8 +33,9 @@ TITLES = {
     "jacreg": "Weight of the Jacobian penalty",
     "cosine": "Cosine with the exact gradient",
 }
-ALWAYS_LINEAR = ("lr", "tokens_per_second", "cosine")
+ALWAYS_LINEAR = ("tokens_per_second", "cosine")
 WIDE_RANGE = 30  # a ratio of values beyond which the other axes are logarithmic
+WIDE_RATES = 5  # and the same for the peaks of the learning rates, whose schedules may end at 0
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#777777")
 DASHES = ((3, 3), (1, 2), (5, 2, 1, 2))
@@ -80,17 +81,26 @@ def _looks(drawn: Sequence[Line]) -> list[dict[str, Any]]:
     return looks
 
 
-def _plot(axes: Axes, curves: list[np.ndarray], looks: list[dict[str, Any]], may_log: bool) -> None:
+def _plot(axes: Axes, name: str, curves: list[np.ndarray], looks: list[dict[str, Any]]) -> None:
     for (places, mean, low, high), look in zip(curves, looks, strict=True):
         axes.plot(places, mean, linewidth=1.3, marker="o" if len(places) <= FEW_POINTS else "", **look)
         if (low < high).any():
             axes.fill_between(places, low, high, color=look["color"], alpha=0.2, linewidth=0)
     everything = np.concatenate(curves, axis=1)
-    if may_log and 0 < WIDE_RANGE * everything[2].min() < everything[3].max():
-        axes.set(yscale="log", title=f"{axes.get_title()} (log scale)")
-        axes.yaxis.set_major_formatter("{x:g}")  # the usual labels are formulas
-        axes.yaxis.set_minor_formatter("")
+    if name == "lr":
+        peaks = [peak for each in curves if (peak := each[3].max(initial=0)) > 0]
+        if peaks and WIDE_RATES * min(peaks) <= max(peaks):
+            _make_logarithmic(axes)
+            axes.set_ylim(min(peaks) / 20, max(peaks) * 1.5)
+    elif name not in ALWAYS_LINEAR and 0 < WIDE_RANGE * everything[2].min() < everything[3].max():
+        _make_logarithmic(axes)
     axes.grid(alpha=0.3)
+
+
+def _make_logarithmic(axes: Axes) -> None:
+    axes.set(yscale="log", title=f"{axes.get_title()} (log scale)")
+    axes.yaxis.set_major_formatter("{x:g}")  # the usual labels are formulas
+    axes.yaxis.set_minor_formatter("")
 
 
 def render(runs: Sequence[Run], form: str, axis: Axis = "step") -> bytes:
@@ -117,7 +127,7 @@ def render(runs: Sequence[Run], form: str, axis: Axis = "step") -> bytes:
             axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=axis != "time"))
             if end >= 10_000:
                 axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-            _plot(axes, curves, looks, name not in ALWAYS_LINEAR)
+            _plot(axes, name, curves, looks)
         keys = [Line2D([], [], **look) for look in looks]
         legend = figure.legend(keys, ["run"] * len(keys), loc="outside upper left", frameon=False)
         for text, label in zip(legend.get_texts(), labels, strict=True):

@@ -66,11 +66,11 @@ def lines(runs: Sequence[Run]) -> list[Line]:
         if home is None:
             groups.append(home := [])
         home.append(run)
-    names = _telling_flags([group[0].recipe for group in groups])
+    names = telling_flags([group[0].recipe for group in groups])
     found = []
     for group in groups:
         first = group[0]
-        flags = " ".join(_as_flag(name, first.recipe[name]) for name in names if name in first.recipe)
+        flags = " ".join(as_flag(name, first.recipe[name]) for name in names if name in first.recipe)
         title = first.name if len(group) == 1 else f"{len(group)} seeds"
         parents = [_parent(run, runs) for run in group]
         if len(group) == 1 and first.branched_at:
@@ -92,7 +92,7 @@ def _parent(run: Run, runs: Sequence[Run]) -> Run | None:
     return next((other for other in older if other.loss_at(step) == run.loss_at(step)), None)
 
 
-def _telling_flags(recipes: list[Mapping[str, Any]]) -> list[str]:
+def telling_flags(recipes: list[Mapping[str, Any]]) -> list[str]:
     """The flags that differ, without those that only follow from others."""
     names = dict.fromkeys(name for recipe in recipes for name in recipe)
     differing = [name for name in names if len({json.dumps(r[name]) for r in recipes if name in r}) > 1]
@@ -103,7 +103,7 @@ def _telling_flags(recipes: list[Mapping[str, Any]]) -> list[str]:
     return [name for name in differing if name not in implied]
 
 
-def _as_flag(name: str, value: Any) -> str:
+def as_flag(name: str, value: Any) -> str:
     if name in FINGERPRINTS:
         return f"{name} {str(value)[:8]}"
     return f"no {flag(name)}" if value == [] else " ".join(flag_words(name, value))

@@ -7,11 +7,11 @@ from typing import Any
 
 from samestep.errors import flag
 from samestep.report import charts
-from samestep.report.experiment import Axis, Run, is_number
+from samestep.report.experiment import Axis, Run
 from samestep.report.metrics import FINGERPRINTS
+from samestep.report.ranking import UNKNOWN, figures, ranked
 
 HASH_DIGITS = 16
-UNKNOWN = "–"
 STYLE = """
 :root { color-scheme: light dark; --faint: #8884; --quiet: color-mix(in srgb, CanvasText 65%, Canvas) }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1200px; margin: 1.5rem auto; padding: 0 1rem }
@@ -32,41 +32,9 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return f'<div class="table"><table><thead><tr>{head}</tr></thead><tbody>\n{body}\n</tbody></table></div>'
 
 
-def _number(value: Any, spec: str) -> str:
-    return format(value, spec) if is_number(value) else UNKNOWN
-
-
 def _hash(value: Any) -> str:
     text = str(value)
     return f'<code title="{escape(text)}">{escape(text[:HASH_DIGITS])}</code>' if value else UNKNOWN
-
-
-def _state(run: Run) -> str:
-    if not run.summary:
-        state = "running or killed"
-    elif run.summary["step"] == run.summary.get("steps"):
-        state = "finished"
-    else:
-        state = f"stopped by {run.summary['stopped_by']}" if run.summary.get("stopped_by") else "stopped"
-    skipped = sum(bool(row.get("skipped")) for row in run.rows)
-    return escape(f"{state}, {skipped:,} skipped" if skipped else state)
-
-
-def _figures(run: Run) -> list[str]:
-    def latest(name: str, logged: str) -> Any:
-        found = (row[logged] for row in reversed(run.rows) if is_number(row.get(logged)))
-        return next(found, None) if run.summary.get(name) is None else run.summary[name]
-
-    return [
-        _state(run),
-        f"{run.rows[-1]['step'] if run.rows else 0:,} of {_number(run.recipe.get('steps'), ',')}",
-        _number(latest("train_loss", "loss"), ".4f"),
-        _number(latest("val_loss", "val_loss"), ".4f"),
-        _number(run.summary.get("parameters"), ","),
-        _number(run.summary.get("ranks"), ","),
-        _number(latest("tokens_per_second", "tokens_per_second"), ",.0f"),
-        _hash(run.summary.get("weights_sha256")),
-    ]
 
 
 def _same_weights(runs: Sequence[Run]) -> str:
@@ -107,18 +75,12 @@ def _setting(name: str, value: Any) -> str:
 
 def render(runs: Sequence[Run], axis: Axis = "step") -> str:
     names = [escape(run.name) for run in runs]
-    header = (
-        "Run",
-        "State",
-        "Step",
-        "Loss",
-        "Val loss",
-        "Parameters",
-        "Ranks",
-        "Tokens/s",
-        "Weights SHA-256",
+    header = (*figures(runs[0]), "Weights SHA-256")
+    rows = (
+        [*map(escape, figures(run).values()), _hash(run.summary.get("weights_sha256"))]
+        for run in ranked(runs)
     )
-    parts = [_table(header, ([name, *_figures(run)] for name, run in zip(names, runs, strict=True)))]
+    parts = [_table(header, rows)]
     parts.append(_same_weights(runs))
 
     drawing = charts.render(runs, "svg", axis).decode() if any(run.rows for run in runs) else ""
