@@ -6,12 +6,13 @@ from samestep.errors import RunError, SamestepError, UsageError
 from samestep.version import __version__
 
 if TYPE_CHECKING:
-    from samestep.run.api import load, sample, train
+    from samestep.run.api import Run, load, sample, train
     from samestep.stepper.model import weights_sha256
     from samestep.stepper.ranks import launch
     from samestep.stepper.stepper import Stepper
 
 __all__ = [
+    "Run",
     "RunError",
     "SamestepError",
     "Stepper",
@@ -28,6 +29,7 @@ _LATE = {
     "Stepper": "stepper.stepper",
     "launch": "stepper.ranks",
     "weights_sha256": "stepper.model",
+    "Run": "run.api",
     "train": "run.api",
     "load": "run.api",
     "sample": "run.api",

@@ -6,39 +6,80 @@ import subprocess
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, Unpack
 
-from samestep.errors import RunError, UsageError, flag, flag_words
+from samestep.config.synonyms import meaning_of
+from samestep.errors import RunError, SamestepError, UsageError, flag, flag_words
+from samestep.run.keywords import Data, Location, SamplingFlags, TrainFlags
 
 if TYPE_CHECKING:
     from torch import nn
 
     from samestep.data.tokenizer import Tokenizer
 
-Location = str | os.PathLike[str]
 INSIDE = "SAMESTEP_INSIDE_TRAIN"  # set for the command that `train` starts
 
 
-def train(*corpus: Location, **flags: Any) -> dict[str, Any]:
+class Run(dict[str, Any]):
+    """What `train` returns: the run's summary.json, and its `folder`. It can be given wherever that path can."""
+
+    def __init__(self, folder: Path, summary: Mapping[str, Any]) -> None:
+        super().__init__(summary)
+        self.folder = folder
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __repr__(self) -> str:
+        figures = [f"{name}={self[name]}" for name in ("step", "train_loss", "val_loss") if name in self]
+        return f"Run({', '.join([f'folder={str(self.folder)!r}', *figures])})"
+
+
+def train(*data: Data, **flags: Unpack[TrainFlags]) -> Run:
     """`samestep train`, with its flags as keywords: `train("a.txt", steps=100, ranks=2, bf16=False, out="run")`.
 
-    Returns the run's summary.json; nothing for a `dry_run`. `model` may be a class or function that a file defines,
-    and `model_args` a dict. The command runs in a new interpreter, so the bits do not depend on what this one has
-    done, and an interrupt saves the run before it is raised here.
+    Each of `data`, and `val`, is a path, or else is in memory: texts, records or conversations, in a list, a
+    `datasets.Dataset`, a DataFrame or any iterable. That is saved in the run's data/, so the run resumes and audits.
+    `model` may be a class or function that a file defines, and `model_args` a dict. `--from` is `from_`.
+
+    The command runs in a new interpreter, so the bits do not depend on what this one has done, and an interrupt
+    saves the run before it is raised here. The summary of a `dry_run` is empty.
     """
     from samestep.config.request import absolute
     from samestep.report.metrics import read_summary
+    from samestep.run.in_memory import SavedData, is_location, names_files
     from samestep.run.run_folder import default_folder
 
     if os.environ.get(INSIDE):
         raise UsageError(
             "the file of the model starts a run as it is imported; put that under `if __name__ == '__main__':`"
         )
-    out = Path(flags.pop("out", None) or default_folder(bool(flags.get("resume")))).expanduser()
-    words = list(absolute({"corpus": map(os.fspath, corpus)})["corpus"])  # so that none passes for a flag
-    words += [word for name, value in (flags | {"out": out}).items() for word in _words(name, value)]
+    given: dict[str, Any] = {name.removesuffix("_"): value for name, value in flags.items()}
+    given["out"] = out = Path(given.get("out") or default_folder(bool(given.get("resume")))).expanduser()
+    saved = SavedData(out, given.get("text_field") or "text")
+    try:
+        corpus = [saved.path_of(each, "corpus") for each in data]
+        for name in ("corpus", "val"):
+            value = given.get(name)
+            is_list = isinstance(value, list | tuple) and all(map(is_location, value))
+            # A list of strings is one of paths, unless the corpus is in memory and they name no files.
+            if value is not None and not (is_list and (not saved.paths or all(map(names_files, value)))):
+                given[name] = saved.path_of(value, name)
+        words = list(absolute({"corpus": corpus})["corpus"])  # so that none passes for a flag
+        _run_command(words + [word for name, value in given.items() for word in _words(name, value)])
+    except SamestepError as error:
+        if any(str(path) in str(error) for path in saved.paths):
+            error.add_note("That file held the data that was given in memory, with one item on each line.")
+        raise
+    finally:
+        saved.remove_unused()
+    return Run(Path(os.path.abspath(out)), {} if given.get("dry_run") else read_summary(out) or {})
+
+
+def _run_command(words: list[str]) -> None:
+    """Run `samestep train`, pass on what it prints, and raise its error."""
     environment = os.environ | {
         INSIDE: "1",
         "PYTHONPATH": os.pathsep.join(sys.path),
@@ -72,7 +113,6 @@ def train(*corpus: Location, **flags: Any) -> dict[str, Any]:
             or f"the run ended with status {command.returncode}"
         )
         raise (UsageError if command.returncode == UsageError.exit_status else RunError)(message)
-    return {} if flags.get("dry_run") else read_summary(out) or {}
 
 
 def _relay(lines: IO[str]) -> None:
@@ -84,7 +124,7 @@ def _relay(lines: IO[str]) -> None:
 def _relay_remarks(lines: IO[str], error: list[str]) -> None:
     """Pass on warnings. The error, from its first line on, is kept for the exception."""
     for line in lines:
-        if error or line.startswith(("error: ", "╭", "Traceback")):
+        if error or line.startswith(("error: ", "Traceback")):
             error.append(line)
         else:
             sys.stderr.write(line)
@@ -93,11 +133,15 @@ def _relay_remarks(lines: IO[str], error: list[str]) -> None:
 def _words(name: str, value: Any) -> list[str]:
     if value is None:
         return []
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if isinstance(value, Mapping):
         spell = _literal if name == "model_args" else str
         return flag_words(name, [f"{key}={spell(each)}" for key, each in value.items()]) if value else []
-    if isinstance(value, bool | list | tuple):
+    if isinstance(value, bool):
         return flag_words(name, value)
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return flag_words(name, list(value))
     return [f"{flag(name)}={_target(value) if name == 'model' else value}"]
 
 
@@ -158,7 +202,7 @@ def sample(
     chat_template: str | None = None,
     device: str = "auto",
     ops: str | None = None,
-    **sampling: Any,
+    **sampling: Unpack[SamplingFlags],
 ) -> list[dict[str, Any]]:
     """`samestep sample --json`, with its flags as keywords: `sample("run", ["Once", "Twice"], tokens=20, seed=1)`.
 
@@ -170,6 +214,12 @@ def sample(
     from samestep.generate.text import TextGenerator
     from samestep.hf.locate import find_model
 
+    known = list(inspect.signature(sample).parameters)
+    for name in sampling.keys() - set(known):
+        meaning = meaning_of(name, known)
+        raise UsageError(
+            f"sample has no {name}; {meaning.hint(str) if meaning else 'it has ' + ', '.join(known)}"
+        )
     config = SamplingConfig(**sampling)
     if device not in ("auto", "cpu", "cuda"):
         raise UsageError(f"device must be auto, cpu or cuda, not {device!r}")
@@ -185,3 +235,18 @@ def sample(
         os.fspath(path), warnings.warn, code=code, base=frozen, allow_changed=allow_changed_model
     )
     return list(complete(TextGenerator(saved, device, ops=ops), parsed, config, chat_template, warnings.warn))
+
+
+def _show_keywords(function: Any, keywords: type) -> None:
+    """Editors read `Unpack` from the source. Notebooks complete from the signature, so spell the keywords out there."""
+    signature = inspect.signature(function)
+    *own, _ = signature.parameters.values()
+    more = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=...)
+        for name in keywords.__annotations__
+    ]
+    function.__signature__ = signature.replace(parameters=[*own, *more])
+
+
+_show_keywords(train, TrainFlags)
+_show_keywords(sample, SamplingFlags)
