@@ -8,6 +8,7 @@ import sys
 
 import torch
 
+from samestep.ops import nf4
 from samestep.ops.attention import Cache, Heads
 from samestep.ops.cpu import CpuOps, library
 from samestep.ops.reference import BlockWeights, Ops
@@ -51,6 +52,18 @@ def linear(draw, dtype):
     if dtype == torch.bfloat16:  # the backward pass is torch's, and slow without bf16 instructions
         rows = min(rows, 65)
     return by_rows(lambda ops, *inputs: ops.linear(*inputs), dtype, torch.randn(rows, inputs), *weights)
+
+
+def nf4_linear(draw, dtype):
+    rows, inputs = draw.choice([1, 4, 7, 65]), draw.choice([1, 3, 20, 64, 130, 401])
+    x, matrices = torch.randn(rows, inputs), []
+    for outputs in draw.choices([1, 15, 48, 101, 270], k=draw.randint(1, 3)):
+        scales = torch.rand(-(-outputs * inputs // 64))
+        codes = torch.randint(256, (32 * len(scales),), dtype=torch.uint8)
+        matrices.append(nf4.Packed(nf4.join(codes, scales), outputs, inputs))
+    found = by_rows(lambda ops, x: ops.nf4_linear(x, *matrices), dtype, x)
+    assert torch.equal(OPS.linear(x.to(dtype), nf4.stacked(matrices, found[0])), found[0])
+    return found
 
 
 def rms_norm(draw, dtype):
@@ -130,7 +143,7 @@ def block(draw, dtype):
     return found
 
 
-KERNELS = [linear, rms_norm, swiglu, log_probs, attention, block]
+KERNELS = [linear, nf4_linear, rms_norm, swiglu, log_probs, attention, block]
 
 
 def sweep(kernel, cases=12):
@@ -148,7 +161,8 @@ if __name__ == "__main__":
         for threads in sorted({1, int(sys.argv[1])}):
             torch.set_num_threads(threads)
             runs.append(sweep(kernel))
-        ours = slice(1) if kernel in (linear, block) else slice(None)  # their gradients are the vendor's
+        # The gradients of the products are the vendor's.
+        ours = slice(1) if kernel in (linear, nf4_linear, block) else slice(None)
         for first, last in zip(runs[0], runs[-1], strict=True):
             assert all(map(torch.equal, first[ours], last[ours])), kernel.__name__
     print("passed")

@@ -18,13 +18,12 @@ ALIKE = 0.1
 
 
 def choose_layers(
-    model: ModelSpec, targets: Collection[str], kept: Collection[str]
+    model: ModelSpec, layers: Sequence[str], targets: Collection[str], kept: Collection[str]
 ) -> tuple[tuple[str, ...], bool]:
-    """The linear layers to adapt, and whether they are transposed.
+    """Those of the adaptable `layers` to adapt, and whether they are transposed.
 
     They are those whose names end in one of `targets`, and the `kept` ones of an earlier adapter; with neither, all.
     """
-    layers = model.adaptable_layers()
     if not layers:
         raise UsageError("--lora adapts linear layers, and this model has none but its output head")
     matches = {target: [name for name in layers if f".{name}".endswith(f".{target}")] for target in targets}

@@ -75,6 +75,14 @@ def updated(files: Files, name: str, changes: Mapping[str, Any]) -> Files:
     return {**files, name: (json.dumps({**contents, **changes}, indent=2) + "\n").encode()}
 
 
+def without(files: Files, name: str, key: str) -> Files:
+    """With this key taken out of one JSON file."""
+    contents = parse(files, name)
+    if key not in contents:
+        return files
+    return updated({**files, name: b"{}"}, name, {each: contents[each] for each in contents if each != key})
+
+
 def with_tokenizer(files: Files, tokenizer: Tokenizer, seq: int) -> Files:
     """With files for the run's tokenizer, unless that came from the source."""
     if TOKENIZER in files:

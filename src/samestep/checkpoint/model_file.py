@@ -36,16 +36,17 @@ def write_weights(
     shapes: Shapes,
     tensors: Tensors,
     metadata: Callable[[str], dict[str, str]],
-    dtype: torch.dtype = torch.float32,
+    dtypes: Mapping[str, torch.dtype] | None = None,
 ) -> str:
-    """Write tensors as they come, and return their hash. `metadata` is a function of that hash."""
-    like = {name: torch.empty(shapes[name], dtype=dtype, device="meta") for name in sorted(shapes)}
+    """Write tensors as they come, by default in fp32, and return their hash. `metadata` is a function of that hash."""
+    dtypes = dtypes or dict.fromkeys(shapes, torch.float32)
+    like = {name: torch.empty(shapes[name], dtype=dtypes[name], device="meta") for name in sorted(shapes)}
     digest = hashlib.sha256()
     with files.replacing(path) as draft, draft.open("wb") as file:
         file.seek(len(header_for(like, metadata(digest.hexdigest()))))  # any hash takes the same room
         for expected, (name, tensor) in zip(like, tensors, strict=True):
             assert (name, tensor.shape) == (expected, like[expected].shape)
-            stored = tensor.to(dtype)
+            stored = tensor.to(dtypes[name])
             digest.update(bytes_of(stored.float()))
             file.write(bytes_of(stored))
         file.seek(0)

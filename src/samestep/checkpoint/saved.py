@@ -1,5 +1,6 @@
 """A trained model, wherever it is stored: a run folder, a checkpoint or a model file."""
 
+import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +21,10 @@ from samestep.errors import UsageError
 from samestep.mesh.hardware import one_thread
 from samestep.mesh.shard import join
 from samestep.models.foreign import replace_parameters
+from samestep.models.lora import is_transposed
+from samestep.models.quantized import PACKED
 from samestep.models.spec import FirstWeights, ModelSpec, Options, from_description
+from samestep.ops import nf4
 from samestep.ops.reference import Ops
 
 
@@ -67,6 +71,18 @@ class SavedModel(ABC):
     def tensor(self, name: str) -> Tensor:
         """A whole fp32 parameter."""
 
+    def packed(self, layer: str) -> nf4.Packed:
+        """A linear layer's [outputs, inputs] matrix in NF4."""
+        return nf4.quantize(self._turned(layer, self.tensor(f"{layer}.weight")))
+
+    def dequantized(self, layer: str) -> Tensor:
+        """The weight that a layer computes with in NF4."""
+        with one_thread():  # ranks may be forked later, and a pool of threads would not survive that
+            return self._turned(layer, nf4.dequantize(self.packed(layer))).contiguous()
+
+    def _turned(self, layer: str, matrix: Tensor) -> Tensor:
+        return matrix.t() if is_transposed(self.spec.skeleton.get_submodule(layer)) else matrix
+
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the tensors that it stores, which are the trained ones, and any buffers that training has moved."""
@@ -84,7 +100,14 @@ class SavedModel(ABC):
     def weights(self, first: FirstWeights) -> FirstWeights:
         """Any parameter by its name: stored here, or in the base, or else as the network makes it."""
         rest = self.base.weights(first) if self.base else first
-        return lambda name: self.tensor(name) if name in self.shapes else rest(name)
+
+        def value(name: str) -> Tensor:
+            layer, _, kind = name.rpartition(".")
+            if name in self.shapes:
+                return self.tensor(name)
+            return self.packed(layer).data if kind == PACKED and not self.base else rest(name)
+
+        return value
 
     def buffers(self) -> dict[str, Tensor]:
         """The buffers that training has moved, such as BatchNorm's statistics. The network makes the others."""
@@ -92,7 +115,7 @@ class SavedModel(ABC):
         return (self.base.buffers() if self.base else {}) | own
 
     def build(self, ops: Ops | None = None) -> nn.Module:
-        """The whole model on the CPU in fp32, ready to evaluate."""
+        """The whole model on the CPU, in fp32 but for its 4-bit layers, ready to evaluate."""
         model, first = self.spec.build(Options(ops or Ops(flash=True)))
         weights = self.weights(first)
         replace_parameters(model, lambda name, old: nn.Parameter(weights(name), old.requires_grad))
@@ -100,8 +123,16 @@ class SavedModel(ABC):
         return model.eval()
 
     def merged(self) -> "SavedModel":
-        """With its adapter, if it has one, folded into the base's weights."""
-        return _Merged(self) if self.spec.lora else self
+        """As plain fp32 weights: with 4-bit layers dequantized, and an adapter folded in."""
+        if self.spec.lora:
+            return _Merged(self)
+        return self.with_quantized(()) if self.spec.quantized else self
+
+    def with_quantized(self, layers: tuple[str, ...]) -> "SavedModel":
+        """The same tensors, as a model that is built with these layers in 4 bits."""
+        other = copy.copy(self)
+        other.spec = replace(self.spec, quantized=layers)
+        return other
 
     def at_full_context(self) -> ModelSpec:
         """A fine-tuned model still has its source's context, however short the run's --seq was."""
@@ -113,7 +144,7 @@ class _Merged(SavedModel):
     def __init__(self, adapter: SavedModel) -> None:
         assert adapter.base and adapter.spec.lora
         self._adapter, self._frozen, self._lora = adapter, adapter.base, adapter.spec.lora
-        self.spec, self._buffers = replace(adapter.spec, lora=None), adapter.buffers()
+        self.spec, self._buffers = replace(adapter.spec, lora=None, quantized=()), adapter.buffers()
         self.shapes = adapter.base.shapes | {name: tuple(each.shape) for name, each in self._buffers.items()}
         self.path, self.name, self.step = adapter.path, adapter.name, adapter.step
         self.recipe, self.hf_files = adapter.recipe, adapter.hf_files
@@ -129,8 +160,11 @@ class _Merged(SavedModel):
     def tensor(self, name: str) -> Tensor:
         if name in self._buffers:
             return self._buffers[name]
+        layer = name.removesuffix(".weight")
+        is_quantized = layer in self._adapter.spec.quantized
         with one_thread():  # the same bits whatever the cores, since a run may start from them
-            return self._lora.merged(name, self._frozen.tensor(name), self._adapter.tensor)
+            frozen = self._frozen.dequantized(layer) if is_quantized else self._frozen.tensor(name)
+            return self._lora.merged(name, frozen, self._adapter.tensor)
 
 
 class ModelFile(SavedModel):

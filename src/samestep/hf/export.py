@@ -23,6 +23,7 @@ from samestep.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, EXPORTED_BASE, 
 from samestep.hf.config import to_config_json
 from samestep.hf.locate import tokenizer_of
 from samestep.hf.model import INDEX, WEIGHTS
+from samestep.hf.quantized import QUANTIZATION, quantization_config, stored_tensors
 from samestep.models.builtin import BuiltinSpec
 from samestep.models.huggingface import HuggingFaceSpec
 from samestep.models.spec import ModelSpec
@@ -42,11 +43,16 @@ def export(saved: SavedModel, folder: Path, form: Form) -> tuple[str, str]:
         raise UsageError(
             f"{saved.name} was not trained with --lora, so it has no adapter; leave --adapter out"
         )
-    saved = saved if form.adapter else saved.merged()
+    return _export(saved if form.adapter else saved.merged(), folder, form)
+
+
+def _export(saved: SavedModel, folder: Path, form: Form) -> tuple[str, str]:
     texts, base = _texts(saved, form), saved.base
     # PEFT loads the base with `from_pretrained`, which cannot read a run, and would add an adapter that lies beside it.
     exports_base = base is not None and (not base.published or (base.path / ADAPTER_CONFIG).exists())
     if base:
+        # On the weights from which a 4-bit base was made, the adapter would be another model than was trained.
+        exports_base |= base.spec.quantized != saved.spec.quantized
         named = str(folder.absolute() / EXPORTED_BASE) if exports_base else base.published
         texts = hf_files.updated(texts, ADAPTER_CONFIG, adapter_config(saved.spec, str(named)))
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -58,7 +64,11 @@ def export(saved: SavedModel, folder: Path, form: Form) -> tuple[str, str]:
         raise UsageError(f"cannot make the folder {folder}: {error.strerror}; name another") from error
     try:
         if base and exports_base:
-            export(base, folder / EXPORTED_BASE, replace(form, adapter=False))
+            _export(
+                base.with_quantized(saved.spec.quantized),
+                folder / EXPORTED_BASE,
+                replace(form, adapter=False),
+            )
         sha256 = _write_tensors(saved, folder, form)
         # The config comes last: without it, no tool takes a half-written folder for a model.
         for name in sorted(texts, key=lambda name: name in (CONFIG, ADAPTER_CONFIG)):
@@ -118,7 +128,9 @@ def _texts(saved: SavedModel, form: Form) -> Files:
     if spec.seq > (source.get("max_position_embeddings") or math.inf):  # it was trained at a longer context
         changes["max_position_embeddings"] = spec.seq
         texts = hf_files.updated(texts, TOKENIZER_CONFIG, {"model_max_length": spec.seq})
-    return hf_files.updated(texts, CONFIG, changes)
+    if spec.quantized:
+        changes[QUANTIZATION] = quantization_config(spec, form.dtype)
+    return hf_files.updated(hf_files.without(texts, CONFIG, QUANTIZATION), CONFIG, changes)
 
 
 def _beside_weights(saved: SavedModel, form: Form) -> dict[str, Tensor | str]:
@@ -142,18 +154,30 @@ def _write_tensors(saved: SavedModel, folder: Path, form: Form) -> str:
     }
     keys = {name: PREFIX + saved.spec.causal_name(name) if form.adapter else name for name in shapes}
 
+    quantized = {} if form.adapter else {f"{layer}.weight": layer for layer in saved.spec.quantized}
+
+    def entries(name: str) -> dict[str, Tensor]:
+        """What a file holds of a tensor, by key. Only their shapes and types are real."""
+        if name in quantized:
+            layer: Any = saved.spec.skeleton.get_submodule(quantized[name])
+            return stored_tensors(name, layer.packed, form.dtype)
+        return {keys[name]: torch.empty(shapes[name], dtype=form.dtype, device="meta")}
+
     def tensors(names: list[str]) -> Iterator[tuple[str, Tensor]]:
         for name in names:
+            if name in quantized:
+                yield from stored_tensors(name, saved.packed(quantized[name]), form.dtype).items()
+                continue
             found = others.get(name, name)
             tensor = (saved.tensor(found) if isinstance(found, str) else found).to(form.dtype)
             if name in saved.shapes:
                 digest.update(bytes_of(tensor.float()))
             yield keys[name], tensor
 
-    sizes = {
-        name: math.prod(shapes[name]) * form.dtype.itemsize for name in sorted(shapes, key=keys.__getitem__)
-    }
-    if not form.adapter and getattr(saved.config, "converted", False):  # only transformers knows the way back
+    stored = {name: entries(name) for name in sorted(shapes, key=keys.__getitem__)}
+    sizes = {name: sum(each.nbytes for each in stored[name].values()) for name in stored}
+    # Only transformers knows the way back to its files' names. It also reads the module's, which 4-bit layers keep.
+    if not form.adapter and not quantized and getattr(saved.config, "converted", False):
         model: Any = saved.build().to(form.dtype)
         model.save_pretrained(folder, max_shard_size=int(form.shard_bytes))
         for name in (CONFIG, GENERATION):
@@ -164,15 +188,16 @@ def _write_tensors(saved: SavedModel, folder: Path, form: Form) -> str:
 
     shards = _shards(sizes, math.inf if form.adapter else form.shard_bytes)
     for file, names in shards.items():
+        held = {key: each for name in names for key, each in stored[name].items()}
         write_weights(
             folder / (ADAPTER_WEIGHTS if form.adapter else file),
-            {keys[name]: shapes[name] for name in names},
+            {key: each.shape for key, each in held.items()},
             tensors(names),
             lambda sha256: {"format": "pt", "weights_sha256": sha256},
-            form.dtype,
+            {key: each.dtype for key, each in held.items()},
         )
     if len(shards) > 1:
-        places = {name: file for file, names in shards.items() for name in names}
+        places = {key: file for file, names in shards.items() for name in names for key in stored[name]}
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
         files.write_text(folder / INDEX, json.dumps(index, indent=2) + "\n")
     return digest.hexdigest()

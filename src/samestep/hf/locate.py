@@ -70,11 +70,16 @@ def find_base(
         except UsageError as error:
             errors.append(f"the adapter's base model cannot be read. {remedy}. The cause: {error}")
             continue
-        for base in filter(None, (found.base, found.merged())):
+        for base in filter(None, (found.base, _as_base(found))):
             if base.sha256 == adapted.lora.base_sha256:
                 return base
         errors.append(f"{source} does not have the weights that the adapter was trained on. {remedy}")
     raise UsageError(errors[0])
+
+
+def _as_base(saved: SavedModel) -> SavedModel:
+    """With its own adapter folded in. A model that has none keeps its 4-bit layers."""
+    return saved.merged() if saved.spec.lora else saved
 
 
 def _open(source: str, warn: Notify, kind: str | None, base: str | None) -> SavedModel:
@@ -122,8 +127,8 @@ def _base_of_adapter(folder: Path, name: str, kind: str | None, moved_to: str | 
         # A few old models, such as gpt2, have no owner in their names.
         if "/" not in source and hub.is_name(source) and not os.path.exists(source):
             found = fetch(source, kind)
-            return _open_published(found, source, hub.at_commit(source, found), kind, None).merged()
-        return find_model(source, kind=kind).merged()
+            return _as_base(_open_published(found, source, hub.at_commit(source, found), kind, None))
+        return _as_base(find_model(source, kind=kind))
     except UsageError as error:
         raise UsageError(
             f"the base model of the adapter {name} cannot be read. {remedy}. The cause: {error}"

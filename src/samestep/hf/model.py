@@ -22,11 +22,15 @@ from samestep.files import read_whole
 from samestep.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from samestep.hf.config import Unsupported, from_config_json
 from samestep.hf.convert import convert
+from samestep.hf.quantized import QUANTIZATION, Place, require_nf4, take_matrices
 from samestep.mesh.hardware import one_thread
 from samestep.models import foreign
 from samestep.models.builtin import BuiltinSpec
 from samestep.models.huggingface import HuggingFaceSpec
+from samestep.models.lora import is_transposed, linear_layers
+from samestep.models.quantized import can_quantize
 from samestep.models.spec import ModelSpec
+from samestep.ops import nf4
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -38,8 +42,9 @@ USUAL_SEQ = 512  # published contexts reach 131,072, at which a default batch wo
 def spec_of(files: Files, name: str, kind: str | None) -> ModelSpec:
     """Our own transformer where that computes the same, and otherwise the one in `transformers`."""
     config = hf_files.parse(files, CONFIG)
-    if config.get("quantization_config"):
-        raise UsageError(f"{name} has a quantization_config; choose a model that is not quantized")
+    if quantization := config.pop(QUANTIZATION, None):  # the tensors show which layers it applies to
+        require_nf4(quantization, name)
+        nf4.bitsandbytes()
     if kind != "huggingface":
         try:
             return BuiltinSpec(from_config_json(config, name))
@@ -54,7 +59,7 @@ class HuggingFaceModel(SavedModel):
         self.path, self.name, self.hf_files = folder, name, hf_files.read(folder)
         self.published = str(folder.absolute())
         self.spec = spec_of(self.hf_files, name, kind)
-        self._places = _places([folder / file for file in _weight_files(folder, name)])
+        self._find_tensors([folder / file for file in _weight_files(folder, name)])
         if isinstance(self.spec, HuggingFaceSpec):
             self._match_library(self.spec)
         elif self.config.layers > len(self._places):
@@ -62,6 +67,8 @@ class HuggingFaceModel(SavedModel):
         elif self.config.tie and not self._join(EMBEDDING, HEAD):
             self.spec = BuiltinSpec(replace(self.config, tie=False))
         self._check_tensors()
+        if self._matrices:
+            self.spec = replace(self.spec, quantized=self._quantized_layers())
 
     @property
     def usual_seq(self) -> int:
@@ -73,7 +80,28 @@ class HuggingFaceModel(SavedModel):
 
     def tensor(self, name: str) -> Tensor:
         file, key = self._places[name]
+        if key in self._matrices:
+            return self.dequantized(name.removesuffix(".weight"))
         return file.tensor(key).float()
+
+    def packed(self, layer: str) -> nf4.Packed:
+        stored = self._matrices.get(self._places[f"{layer}.weight"][1])
+        return stored.read() if stored else super().packed(layer)
+
+    def _find_tensors(self, paths: list[Path]) -> None:
+        self._places = _places(paths)
+        self._matrices = take_matrices(self._places)
+
+    def _quantized_layers(self) -> tuple[str, ...]:
+        """Those that stay in 4 bits. An output head that is stored so is dequantized."""
+        stored = {name for name, (_, key) in self._places.items() if key in self._matrices}
+        return tuple(
+            name
+            for name, layer in linear_layers(self.spec.skeleton)
+            if f"{name}.weight" in stored
+            and can_quantize(layer)
+            and not self.spec.is_embedding(f"{name}.weight")
+        )
 
     def _join(self, name: str, alias: str) -> bool:
         """Tied weights may be stored under either name, or both. If both differ, they are not tied."""
@@ -97,7 +125,7 @@ class HuggingFaceModel(SavedModel):
             spec = HuggingFaceSpec(replace(spec.config, config_json=untied))
         wanted = spec.stored_shapes()
         if converted := not wanted.keys() <= self._places.keys():
-            self._places = _places([convert(spec, self.path, self.name)])
+            self._find_tensors([convert(spec, self.path, self.name)])
         buffers = {
             name: self.tensor(name).flatten().tolist()
             for name in foreign.stored_buffers(model)
@@ -117,12 +145,18 @@ class HuggingFaceModel(SavedModel):
             if name not in self._places:
                 raise self._mismatch(f"lacks the tensor {name}")
             file, key = self._places[name]
-            if file.dtype(key) not in FLOATS:
+            found = file.shapes[key]
+            if key in self._matrices:
+                layer = name.removesuffix(".weight")
+                found = self.packed(layer)[1:][
+                    :: -1 if is_transposed(self.spec.skeleton.get_submodule(layer)) else 1
+                ]
+            elif file.dtype(key) not in FLOATS:
                 raise UsageError(
                     f"{self.name} stores {key} as {file.dtype(key)}; choose a model that is not quantized"
                 )
-            if file.shapes[key] != shape:
-                raise self._mismatch(f"has {name} of shape {file.shapes[key]}, not {shape}")
+            if found != shape:
+                raise self._mismatch(f"has {name} of shape {found}, not {shape}")
         if extra := sorted(self._places.keys() - self.shapes.keys()):
             raise self._mismatch(f"has the tensor {extra[0]}, which its model does not use")
 
@@ -130,9 +164,9 @@ class HuggingFaceModel(SavedModel):
         return UsageError(f"{self.name} {problem}. Check that its {CONFIG} and its weights belong together")
 
 
-def _places(paths: list[Path]) -> dict[str, tuple[TensorFile, str]]:
+def _places(paths: list[Path]) -> dict[str, Place]:
     """Each tensor's name -> its file and its key there."""
-    places: dict[str, tuple[TensorFile, str]] = {}
+    places: dict[str, Place] = {}
     for path in paths:
         try:
             file = TensorFile(path)

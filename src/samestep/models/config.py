@@ -9,7 +9,13 @@ from samestep.models.kinds import KINDS
 
 # The fields of TransformerConfig that no flag sets: they come with an --init model.
 INHERITED = ("qkv_bias", "rope_scaling")
-NEEDS = {"lora": "init", "lora_alpha": "lora", "lora_targets": "lora", "model_args": "model"}
+NEEDS = {
+    "lora": "init",
+    "lora_alpha": "lora",
+    "lora_targets": "lora",
+    "quantize": "lora",
+    "model_args": "model",
+}
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,8 @@ class ModelConfig:
     """The adapters are scaled by this over their rank. Default: twice the rank."""
     lora_targets: tuple[str, ...] | None = None
     """The linear layers to adapt, by the ends of their names, such as q_proj. Default: all but the head."""
+    quantize: Literal["nf4", "none"] | None = None
+    """Keep the frozen linear layers of --lora in 4 bits, as QLoRA does. Default: as --init."""
     model: str | None = None
     """FILE.py:NAME, your own nn.Module or a function that makes one. It is called with vocab_size=."""
     model_args: tuple[str, ...] | None = field(default=None, metadata={"role": "recipe"})

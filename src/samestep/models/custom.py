@@ -41,6 +41,7 @@ class CustomSpec(foreign.ForeignSpec):
     unused: ClassVar[Mapping[str, str]] = {
         **foreign.ForeignSpec.unused,
         **dict.fromkeys(foreign.OWN_SHAPE, "give the module its settings with --model-args KEY=VALUE"),
+        "quantize": "its constructor makes all weights whole; use bitsandbytes' layers with the Stepper",
     }
 
     @classmethod

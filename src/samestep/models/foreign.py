@@ -137,9 +137,8 @@ class ForeignSpec(ModelSpec):
 
     def activations(self, tokens: int, settings: Settings, device: str) -> int:
         """A guess: each linear layer keeps its input and its output."""
-        matrices = [
-            p for name, p in self.skeleton.named_parameters() if p.ndim == 2 and not self.is_embedding(name)
-        ]
+        parameters = self.dense.skeleton.named_parameters()
+        matrices = [each for name, each in parameters if each.ndim == 2 and not self.is_embedding(name)]
         kept = sum(sum(matrix.shape) for matrix in matrices)
         return tokens * (kept // 8 if settings.get("recompute") else kept) + super().activations(
             tokens, settings, device

@@ -15,11 +15,12 @@ from samestep.errors import UsageError
 from samestep.mesh.slices import Slices
 from samestep.models.kinds import KINDS, spec_class
 from samestep.models.lora import TOKEN_ROWS, Lora, linear_layers
+from samestep.models.quantized import quantize_layers
 from samestep.ops.reference import Ops
 from samestep.seeds import seed_of
 
 Settings = Mapping[str, Any]  # flags by their underscore names
-FirstWeights = Callable[[str], Tensor]  # a parameter's name -> its whole fp32 value before training
+FirstWeights = Callable[[str], Tensor]  # a parameter's name -> its whole value before training
 Cache = dict[Any, Any]  # whatever a model keeps between the tokens that it writes
 
 
@@ -43,6 +44,7 @@ class ModelSpec(ABC):
 
     config: Any  # a `Config`
     lora: Lora | None = None
+    quantized: tuple[str, ...] = ()  # the linear layers that are frozen in NF4, by their full names
 
     Config: ClassVar[Any]
     """A frozen dataclass of JSON values, among them `vocab_size` and `seq`. Checkpoints store it."""
@@ -99,7 +101,8 @@ class ModelSpec(ABC):
 
     def describe(self) -> dict[str, Any]:
         """As checkpoints and model files store it."""
-        return {"kind": self.kind, **asdict(self.config)} | ({"lora": asdict(self.lora)} if self.lora else {})
+        optional = {"lora": self.lora and asdict(self.lora), "quantized": self.quantized}
+        return {"kind": self.kind, **asdict(self.config)} | {k: v for k, v in optional.items() if v}
 
     def summary(self) -> str:
         """One line for the plan that a run shows."""
@@ -125,9 +128,17 @@ class ModelSpec(ABC):
         """The module, with its parameters on the meta device, and where their first values come from."""
 
     def build(self, options: Options) -> tuple[nn.Module, FirstWeights]:
-        """`network`, with the adapters of --lora if there are any."""
+        """`network`, with the adapters of --lora and the 4-bit layers of --quantize, if there are any."""
         model, first = self.network(options)
-        return (model, self.lora.attach(model, first, options)) if self.lora else (model, first)
+        if self.lora:
+            first = self.lora.attach(model, first, options)
+        quantize_layers(model, self.quantized)
+        return model, first
+
+    @functools.cached_property
+    def dense(self) -> "ModelSpec":
+        """The same model with no layer in 4 bits, whose parameters have the shapes of its matrices."""
+        return replace(self, quantized=()) if self.quantized else self
 
     @functools.cached_property
     def skeleton(self) -> nn.Module:
@@ -147,9 +158,8 @@ class ModelSpec(ABC):
 
     def stored_shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the trained parameters, which are all that a checkpoint holds."""
-        return {
-            name: tuple(each.shape) for name, each in self.skeleton.named_parameters() if each.requires_grad
-        }
+        parameters = self.dense.skeleton.named_parameters()
+        return {name: tuple(each.shape) for name, each in parameters if each.requires_grad}
 
     def buffer_names(self) -> Collection[str]:
         """Any of these that training moves are stored with the trained parameters."""
@@ -255,10 +265,10 @@ def seeded_by_name(model: Any, seed: int) -> FirstWeights:
 def from_description(described: Mapping[str, Any], where: object) -> ModelSpec:
     """The inverse of `describe`. It runs none of the user's code."""
     try:
-        config = {key: _frozen(value) for key, value in described.items() if key not in ("kind", "lora")}
+        config = {k: _frozen(v) for k, v in described.items() if k not in ("kind", "lora", "quantized")}
         lora = Lora(**{k: _frozen(v) for k, v in described["lora"].items()}) if "lora" in described else None
         cls = spec_class(described["kind"])
-        return cls(cls.Config(**config), lora)
+        return cls(cls.Config(**config), lora, tuple(described.get("quantized", ())))
     except (KeyError, TypeError) as error:
         raise UsageError(
             f"{where} holds a kind of model that this samestep does not know; upgrade it"

@@ -5,6 +5,7 @@ Activations are [tokens, dim], a micro-batch's rows one after the other. `ops/re
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -17,6 +18,7 @@ from samestep.models.prefixes import SharedPrefixes
 from samestep.models.recompute import recompute
 from samestep.ops.attention import Cache, Heads, Rotary
 from samestep.ops.head import Head
+from samestep.ops.nf4 import Packed
 from samestep.ops.reference import BlockWeights, Ops
 
 
@@ -42,20 +44,31 @@ class Projection(Weight):
     lora_A: Weight
     lora_B: Weight
     lora_scale = 0.0
+    packed: Packed | None = None  # the matrix, if `quantized.py` has put it in 4 bits
 
     def __init__(self, outputs: int, inputs: int, bias: bool = False) -> None:
         super().__init__(outputs, inputs)
+        self.outputs = outputs
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+
+
+def _products(ops: Ops, x: Tensor, layers: Sequence[Projection]) -> Tensor:
+    packed = [matrix for layer in layers if (matrix := layer.packed)]
+    if not packed:
+        return ops.linear(x, *(layer.weight for layer in layers))
+    if len(packed) == len(layers):
+        return ops.nf4_linear(x, *packed)
+    return torch.cat([_products(ops, x, [layer]) for layer in layers], 1)  # a model's files may mix both
 
 
 def project(ops: Ops, x: Tensor, *layers: Projection) -> Tensor:
     """Through several layers in one product, their outputs side by side."""
-    y = ops.linear(x, *(layer.weight for layer in layers))
+    y = _products(ops, x, layers)
     if biases := [layer.bias for layer in layers if layer.bias is not None]:
         y = y + torch.cat(tuple(biases))
     if adapted := [layer for layer in layers if layer.lora_scale]:
         low = ops.linear(x, *(layer.lora_A.weight for layer in adapted)) * adapted[0].lora_scale
-        ups = [each.lora_B.weight if each.lora_scale else x.new_empty(len(each.weight), 0) for each in layers]
+        ups = [each.lora_B.weight if each.lora_scale else x.new_empty(each.outputs, 0) for each in layers]
         y = y + ops.linear(low, torch.block_diag(*ups))
     return y
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from samestep.mesh.partition import BLOCK
 from samestep.mesh.slices import Slices
 from samestep.mesh.tree import Terms
+from samestep.ops import nf4
 from samestep.ops.attention import Cache, Heads, Rotary, Scaling, attention, rotary
 
 # Blocks that go through a chain of elementwise operations together. On a CPU five such arrays stay in cache.
@@ -92,6 +93,21 @@ class Ops:
     def linear(self, x: Tensor, *weights: Tensor) -> Tensor:
         """Through several [out, in] matrices in one product, their outputs side by side."""
         return F.linear(x, torch.cat(weights) if len(weights) > 1 else weights[0])
+
+    def nf4_linear(self, x: Tensor, *matrices: nf4.Packed) -> Tensor:
+        """`linear` through frozen matrices in NF4, with the bits that their dequantized values would give."""
+        if not (torch.is_grad_enabled() and x.requires_grad):
+            return self.nf4_product(x, matrices)
+        outputs = tuple(matrix.outputs for matrix in matrices)
+        return nf4.Linear.apply(self, x, outputs, *(matrix.data for matrix in matrices))
+
+    def nf4_product(self, x: Tensor, matrices: Sequence[nf4.Packed]) -> Tensor:
+        """The forward pass of `nf4_linear`."""
+        return self.linear(x, nf4.stacked(matrices, x))
+
+    def nf4_input_gradient(self, grad: Tensor, matrices: Sequence[nf4.Packed]) -> Tensor:
+        """The backward pass of `nf4_linear`."""
+        return grad @ nf4.stacked(matrices, grad)
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x, gain.shape, gain, eps)

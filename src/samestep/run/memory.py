@@ -50,8 +50,8 @@ def estimate(spec: RunSpec) -> Estimate:
 
     # Numbers of weights that a rank computes with, and of the trained ones, those that it updates.
     sizes = {name: each.numel() / tp for name, each in model.named_parameters() if each.requires_grad}
-    everything, trained = sum(each.numel() for each in model.parameters()) / tp, sum(sizes.values())
-    blocks = [sum(each.numel() for each in block.parameters()) / tp for block in blocks_of(model)]
+    everything, trained = _weights_in(model, size) / tp, sum(sizes.values())
+    blocks = [_weights_in(block, size) / tp for block in blocks_of(model)]
     block, outside = max(blocks, default=0), everything - sum(blocks)
     updated = trained / dp if zero else trained
 
@@ -98,6 +98,11 @@ def estimate(spec: RunSpec) -> Estimate:
     # Our own ranks are forked, and share the imported program.
     host = process * (here if job else 1) + here * (own - elsewhere - idle / spec.ranks)
     return Estimate(tensors | {"saves": saves}, process + own, host)
+
+
+def _weights_in(module: torch.nn.Module, size: int) -> float:
+    """Its parameters' memory, in weights of `size` bytes. Those of a 4-bit layer are bytes already."""
+    return sum(each.numel() / (1 if each.is_floating_point() else size) for each in module.parameters())
 
 
 def _local_gradients(

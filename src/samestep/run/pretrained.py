@@ -21,7 +21,9 @@ from samestep.hf.locate import find_base, find_model
 from samestep.models import user_code
 from samestep.models.kinds import KINDS, RULES, implied_kind, spec_class
 from samestep.models.lora import Lora
+from samestep.models.quantized import can_quantize
 from samestep.models.spec import ModelSpec, from_description
+from samestep.ops import nf4
 from samestep.run.data import read_tokenizer
 
 Notify = Callable[[str], None]
@@ -75,7 +77,9 @@ class ModelSource:
         model = spec_class(config.kind).from_flags(config.settings() | {"model": self.code}, earlier)
         if model.seq > model.most_positions:
             raise UsageError(f"--seq {model.seq} is more than the model's {model.most_positions:,} positions")
-        return replace(model, lora=earlier.lora) if earlier and config.model.lora else model
+        if earlier and config.model.lora:
+            return replace(model, lora=earlier.lora, quantized=earlier.quantized)
+        return model
 
     def first_model(
         self, config: TrainConfig, corpus: Corpus, files: Files, out: Path | None
@@ -85,18 +89,22 @@ class ModelSource:
         if not config.model.lora or not model.can_build:
             return model, self.pretrained and self.pretrained.merged()
         assert self.pretrained and self.earlier
-        model = replace(model, lora=None)
+        model, quantizes = replace(model, lora=None, quantized=()), config.model.quantize == "nf4"
+        if quantizes:
+            nf4.bitsandbytes()  # now, so that its absence is refused early, and forked ranks inherit it
         base, adapter = (
             (self.pretrained.base, self.pretrained) if self.pretrained.base else (self.pretrained, None)
         )
         if self.earlier.lora and not adapter:  # a checkpoint's
-            lora = self.earlier.lora
+            lora, quantized = self.earlier.lora, self.earlier.quantized
         else:
-            lora = _new_adapter(
-                config, model, base, _new_tokens(self.pretrained, corpus, files), self.earlier.lora
-            )
+            layers, tokens = model.adaptable_layers(), _new_tokens(self.pretrained, corpus, files)
+            lora = _new_adapter(config, model, base, layers, tokens, self.earlier.lora)
+            plain = tuple(name for name in layers if can_quantize(model.skeleton.get_submodule(name)))
+            quantized = (self.earlier.quantized or base.spec.quantized or plain) if quantizes else ()
         place = base.published or os.path.abspath(out / KEPT_BASE if out else base.path)
-        return replace(model, lora=replace(lora, base=place)), AdapterStart(base, lora, adapter)
+        model = replace(model, lora=replace(lora, base=place), quantized=quantized)
+        return model, AdapterStart(base, lora, adapter)
 
     def pinned(self, given: Settings) -> Settings:
         """Put the commit in the name of a hub model."""
@@ -121,7 +129,12 @@ def _new_tokens(source: SavedModel, corpus: Corpus, files: Files) -> list[int]:
 
 
 def _new_adapter(
-    config: TrainConfig, model: ModelSpec, base: SavedModel, tokens: list[int], earlier: Lora | None
+    config: TrainConfig,
+    model: ModelSpec,
+    base: SavedModel,
+    adaptable: list[str],
+    tokens: list[int],
+    earlier: Lora | None,
 ) -> Lora:
     """Choose the adapter's layers and token rows. It takes in all of an `earlier` one,
     so that there is one adapter on the first base."""
@@ -132,7 +145,8 @@ def _new_adapter(
             f"--lora {flags.lora} cannot hold the adapter of --init, whose rank is {earlier.rank}. Leave --lora out to "
             "go on with that, give --lora 0 to train all weights, or export the merged model and start from it"
         )
-    layers, transposed = choose_layers(model, flags.lora_targets or (), earlier.layers if earlier else ())
+    kept = earlier.layers if earlier else ()
+    layers, transposed = choose_layers(model, adaptable, flags.lora_targets or (), kept)
     trained = earlier.tokens if earlier else {}
     rows = {table: sorted({*tokens, *trained.get(table, ())}) for table in model.token_tables()}
     rows = {table: ids for table, ids in rows.items() if ids}
@@ -149,6 +163,8 @@ def pretrained_settings(saved: SavedModel, given: Settings) -> Settings:
     own: Settings = {"tokenizer": saved.published or saved.name} if saved.tokenizer else {}
     if (lora := saved.spec.lora) and given.get("lora", lora.rank) == lora.rank:
         own |= {"lora": lora.rank, "lora_alpha": lora.alpha}
+    if saved.spec.quantized and given.get("lora", own.get("lora")):
+        own["quantize"] = "nf4"
     return settings | own | {"seq": saved.usual_seq}
 
 

@@ -10,6 +10,7 @@ from samestep.mesh.slices import Slices
 from samestep.ops.attention import Cache, Heads, Rotary, Scaling, rotary
 from samestep.ops.cpu import attention, block, layers, products
 from samestep.ops.cpu.vocabulary import CrossEntropy, Embedding, LogProbs
+from samestep.ops.nf4 import Packed
 from samestep.ops.reference import BLOCKS_AT_ONCE, BlockWeights, Ops, inverse
 
 
@@ -51,6 +52,18 @@ class CpuOps(Ops):
         if torch.is_grad_enabled():
             return products.Linear.apply(x, self.own_products, *weights)
         return products.linear(x, weights, self.own_products)
+
+    def nf4_product(self, x: Tensor, matrices: Sequence[Packed]) -> Tensor:
+        if not _has_kernel(x):
+            return super().nf4_product(x, matrices)
+        if x.dtype is torch.float32:
+            return products.nf4_linear(x, matrices)
+        return self.linear(x, products.nf4_stacked(matrices).to(x.dtype))
+
+    def nf4_input_gradient(self, grad: Tensor, matrices: Sequence[Packed]) -> Tensor:
+        if not _has_kernel(grad):
+            return super().nf4_input_gradient(grad, matrices)
+        return products.vendor_product(grad, products.nf4_stacked(matrices).to(grad.dtype))
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         if not _has_kernel(x):

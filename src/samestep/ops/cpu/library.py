@@ -43,6 +43,8 @@ INSTRUCTIONS = {
 SIGNATURES = {
     "use_openmp": "p",
     "linear": "ppipiiii",
+    "nf4_linear": "ppipiii",
+    "nf4_dequantize": "pipii",
     "rms_norm": "pppiidii",
     "rms_norm_backward": "pppppiidii",
     "swiglu": "ppiiii",

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from samestep.mesh import hardware
+from samestep.ops import nf4
 from samestep.ops.cpu.library import kernels, require_like, settings
 from samestep.ops.stacking import stacked
 
@@ -58,6 +59,39 @@ def linear_backward(grad: Tensor, x: Tensor | None, weights: Sequence[Tensor]) -
     if len(weights) == 1:
         return grad_x, grads
     return grad_x, *grads.split_with_sizes([weight.shape[0] for weight in weights])
+
+
+def _nf4_arguments(matrices: Sequence[nf4.Packed], inputs: int) -> tuple[bytes, int]:
+    """Check the matrices, of which the kernels get bare addresses."""
+    for data, outputs, _ in matrices:
+        size = nf4.packed_bytes(outputs, inputs)
+        if (
+            data.shape != (size,)
+            or data.dtype is not torch.uint8
+            or not (data.is_cpu and data.is_contiguous())
+        ):
+            raise RuntimeError(f"expected {size} bytes on the CPU, but got {data.type()}{list(data.shape)}")
+    return b"".join(_WEIGHT.pack(each.data.data_ptr(), each.outputs) for each in matrices), len(matrices)
+
+
+def nf4_linear(x: Tensor, matrices: Sequence[nf4.Packed]) -> Tensor:
+    """`own_linear` in fp32, which dequantizes the matrices as it uses them."""
+    x, (rows, inputs) = x.contiguous(), x.shape
+    y = x.new_empty((rows, sum(matrix.outputs for matrix in matrices)))
+    if rows:
+        weights = _nf4_arguments(matrices, inputs)
+        kernels().nf4_linear(x.data_ptr(), *weights, y.data_ptr(), rows, inputs, torch.get_num_threads())
+    return y
+
+
+def nf4_stacked(matrices: Sequence[nf4.Packed]) -> Tensor:
+    """Dequantize matrices one above the other, in fp32."""
+    inputs = matrices[0].inputs
+    out = torch.empty((sum(matrix.outputs for matrix in matrices), inputs), dtype=torch.float32)
+    kernels().nf4_dequantize(
+        *_nf4_arguments(matrices, inputs), out.data_ptr(), inputs, torch.get_num_threads()
+    )
+    return out
 
 
 class Linear(torch.autograd.Function):

@@ -11,6 +11,7 @@ from samestep.errors import UsageError
 from samestep.mesh import hardware
 from samestep.mesh.partition import BLOCK
 from samestep.mesh.slices import Slices
+from samestep.ops import nf4
 from samestep.ops.attention import Cache, Heads, Rotary, Scaling
 from samestep.ops.portable import attention, fusion, layers, loss, noise
 from samestep.ops.portable.arithmetic import SMALLEST_NORMAL, total
@@ -40,6 +41,9 @@ class PortableOps(Ops):
 
     def linear(self, x: Tensor, *weights: Tensor) -> Tensor:
         return layers.Linear.apply(self.fuse, x, torch.cat(weights) if len(weights) > 1 else weights[0])
+
+    def nf4_input_gradient(self, grad: Tensor, matrices: Sequence[nf4.Packed]) -> Tensor:
+        return self.linear(grad, nf4.stacked(matrices, grad).T)
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         return layers.RMSNorm.apply(self.fuse, x, gain, eps)

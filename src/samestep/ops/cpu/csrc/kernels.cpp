@@ -3,4 +3,5 @@
 #include "attention.h"
 #include "block.h"
 #include "linear.h"
+#include "nf4.h"
 #include "rows.h"

@@ -119,9 +119,10 @@ struct Weight {
   Index outputs;
 };
 
-// Through `count` weights, their outputs side by side. Only they may be bf16. No dim is 0.
-EXPORTED void linear(const float* x, const Weight* weights, Index count, float* y, Index rows, Index inputs, Index bf16,
-                     Index threads) {
+// Cut a product into parts for the threads. `run` gets a part that lacks its `weights`, the matrix, and its first row.
+template <class Run>
+void share_out(const float* x, const Weight* weights, Index count, float* y, Index rows, Index inputs, Index threads,
+               Run run) {
   Index outputs = 0, panels = 0;
   for (Index i = 0; i < count; i++) outputs += weights[i].outputs, panels += pieces_of(weights[i].outputs, PANEL);
   // Each task packs its own part of W, so the threads share out the outputs first, and rows only where they are many.
@@ -136,10 +137,19 @@ EXPORTED void linear(const float* x, const Weight* weights, Index count, float* 
     Index left = panels * (task / down) / across * PANEL, right = panels * (task / down + 1) / across * PANEL;
     for (Index i = 0, offset = 0; i < count; offset += weights[i++].outputs) {
       const Index begin = most(left, 0), end = least(right, weights[i].outputs);
-      const Array part = Array(weights[i].data, bf16) + begin * inputs;
       float* const out = y + top * outputs + offset + begin;
-      if (begin < end) Linear{x + top * inputs, part, out, bottom - top, end - begin, inputs, outputs}.run();
+      if (begin < end)
+        run(Linear{x + top * inputs, nullptr, out, bottom - top, end - begin, inputs, outputs}, weights[i], begin);
       left -= round_up(weights[i].outputs, PANEL), right -= round_up(weights[i].outputs, PANEL);
     }
+  });
+}
+
+// Through `count` weights, their outputs side by side. Only they may be bf16. No dim is 0.
+EXPORTED void linear(const float* x, const Weight* weights, Index count, float* y, Index rows, Index inputs, Index bf16,
+                     Index threads) {
+  share_out(x, weights, count, y, rows, inputs, threads, [bf16](Linear part, Weight weight, Index begin) {
+    part.weights = Array(weight.data, bf16) + begin * part.inputs;
+    part.run();
   });
 }
