@@ -27,6 +27,12 @@ class Result:
     out: str
     err: str
 
+    @property
+    def says_one_thing(self):
+        """Whether it wrote one line of error, and below that only commands to try, each under its purpose."""
+        _, *rest = self.err.splitlines()
+        return len(rest) % 2 == 0 and all(line.startswith("  samestep ") for line in rest[1::2])
+
 
 def words(args):
     """Strings are split at spaces; paths and lists are taken as they are."""

@@ -3,7 +3,7 @@
 import shlex
 
 import pytest
-from helpers import command
+from helpers import TINY, command
 
 from samestep.cli.flags import Sources, parse_training
 
@@ -80,3 +80,24 @@ def test_verify_of_a_run_points_to_audit(run):
         "--config",
         str(run.folder / "config.toml"),
     ]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "{corpus} --out {run}",
+        "{corpus} --heads 5",
+        "{corpus} --t1 20",
+        "{corpus} --epochs 1",
+        "{corpus} --val-tokens 5",
+        "{corpus} --ops portable --bf16",
+        "{corpus} --init {run} --layers 3",
+        "{corpus} --model {run}",
+        "questions.csv --val-tokens 0 --seq 64",
+    ],
+)
+def test_a_command_below_a_refusal_is_accepted(flags, run, corpus, tmp_path):
+    (tmp_path / "questions.csv").write_text("The Question,its answer\n" + "Who?,Me\n" * 9)
+    refused = command("train", TINY, flags.format(corpus=corpus, run=run.folder), "--dry-run", cwd=tmp_path)
+    words = offered(refused)[0 if "--t1" in flags else -1]
+    assert refused.status == 2 and command(words, cwd=tmp_path).status == 0

@@ -44,7 +44,7 @@ def test_a_run_whose_ids_differ_opens_and_says_how_to_go_on(stored):
 
     refused = command("train", corpus, "--resume --out", run)
     assert refused.status == 2 and "has been corrected" in refused.err
-    advised = shlex.split(refused.err.rpartition(": samestep ")[2])
+    advised = shlex.split(refused.err.rpartition("  samestep ")[2])
     assert command(advised, "--ranks 1 --stop-after 3").status == 0
     branch = train(stored / "chats-run-continued", "--resume --ranks 1")
     assert [row["step"] for row in branch.rows] == [1, 2, 3, 4]

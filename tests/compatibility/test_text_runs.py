@@ -50,5 +50,5 @@ def test_a_run_whose_files_are_read_otherwise_now_goes_on_as_a_branch():
     Path("a.txt").write_bytes(Path("b.txt").read_bytes())
     refused = command("train --resume --out text")
     assert refused.status == 2 and "has been corrected" in refused.err
-    assert command(shlex.split(refused.err.rpartition(": samestep ")[2]), "--ranks 1 --keep 2").status == 0
+    assert command(shlex.split(refused.err.rpartition("  samestep ")[2]), "--ranks 1 --keep 2").status == 0
     assert command("audit text-continued --step 4 --ranks 1").status == 0

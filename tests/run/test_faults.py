@@ -201,7 +201,7 @@ def test_a_disk_that_is_full_for_one_rank(tmp_path, recipe, straight):
     result = command(
         "train", *recipe, "--ranks 2 --save-every 6 --keep 1 --out", tmp_path / "run", patch=patch
     )
-    assert result.status == 1 and "No space left" in result.err and len(result.err.splitlines()) == 1
+    assert result.status == 1 and "No space left" in result.err and result.says_one_thing
     assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-00000006"]
     assert train(tmp_path / "run", "--resume --ranks 1").bits == straight.bits
 

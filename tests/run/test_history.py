@@ -142,7 +142,7 @@ def test_a_refused_resume_gives_the_branch_that_does_what_was_asked(parent, tmp_
     assert (
         refused.status == 2 and "--micro-batch was 2, now 1" in refused.err and "--recompute" in refused.err
     )
-    assert command(shlex.split(refused.err.rpartition(": samestep ")[2])).status == 0
+    assert command(shlex.split(refused.err.rpartition("  samestep ")[2])).status == 0
     recipe = StoredRun(tmp_path / "my run-continued").recipe
     assert (recipe["micro_batch"], recipe["max_lr"], recipe["min_lr"]) == (1, 0.01, 0.001)
     assert recipe["earlier"] == [{"until": 2, "micro_batch": 2, "max_lr": 0.003, "min_lr": 0.0003}]

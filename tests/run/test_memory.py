@@ -47,6 +47,7 @@ def test_all_ranks_count_against_the_limit(tmp_path, corpus):
     assert planned.status == 0 and "warning: the ranks on this host need" in planned.err
     refused = command("train", corpus, flags, "--ranks 3", patch=patch, cwd=tmp_path)
     assert refused.status == 2 and "of memory" in refused.err and not list(tmp_path.iterdir())
+    assert "same bits" in refused.err and refused.err.endswith(" --recompute --ranks 1\n")
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def copy(tmp_path, straight):
 def refused(folder, *arguments):
     before = contents(folder)
     result = command("train", *arguments, cwd=folder)
-    assert result.status == 2 and len(result.err.splitlines()) == 1 and contents(folder) == before, result.err
+    assert result.status == 2 and result.says_one_thing and contents(folder) == before, result.err
     return result.err
 
 

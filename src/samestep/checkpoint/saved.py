@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -257,7 +258,8 @@ def open_model(path: Path, warn: Callable[[str], None] = lambda text: None) -> S
         raise UsageError(f"{damage}. To use an earlier model of this run, name it: {found.path}")
     if found:
         if (path / CHECKPOINTS).is_dir() and (found.step or 0) < found.recipe.get("steps", 0):
-            warn(f"the run in {path} is unfinished; continue it with: samestep train --out {path} --resume")
+            resume = shlex.join(["samestep", "train", "--out", str(path), "--resume"])
+            warn(f"the run in {path} is unfinished; continue it with: {resume}")
         return found
     if damage:
         raise UsageError(damage)

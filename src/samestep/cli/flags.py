@@ -51,6 +51,11 @@ def parse_training(own: type[T], argv: Sequence[str], command: str) -> tuple[T, 
     options = build(own, values)
 
     flags = {name: values[name] for name in TYPES if name in values}
+    if (name := flags.get("model")) and ":" not in name and not name.endswith(".py"):
+        raise UsageError(
+            f"--model takes FILE.py:NAME, which is code of your own, not {name}. --init starts from a trained model",
+            retry(model=None, init=name),
+        )
     inputs = list(options.inputs)
     if inputs and looks_like_tokenizer(inputs[0]):
         if "tokenizer" in flags:

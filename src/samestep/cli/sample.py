@@ -10,7 +10,7 @@ from samestep.cli import console
 from samestep.cli.parse import parse
 from samestep.cli.stored_model import StoredModel
 from samestep.data.decode import unify_line_ends
-from samestep.errors import UsageError
+from samestep.errors import UsageError, instead, retry
 from samestep.generate.config import SamplingConfig
 
 
@@ -34,9 +34,12 @@ class Options(StoredModel):
 
     def __post_init__(self) -> None:
         if self.prompt and self.prompts:
-            raise UsageError("give --prompt or --prompts, not both")
+            raise UsageError("give --prompt or --prompts, not both", retry(prompt=None), retry(prompts=None))
         if self.chat_template and not self.prompts:
-            raise UsageError("--chat-template is for the messages in --prompts; to talk, use samestep chat")
+            raise UsageError(
+                "--chat-template is for the messages in --prompts; to talk, use samestep chat",
+                instead("To talk", "chat", self.run, "--chat-template", self.chat_template),
+            )
 
 
 def main(argv: Sequence[str]) -> int:

@@ -10,7 +10,7 @@ import tyro
 from samestep.cli import console
 from samestep.cli.flags import Sources, parse_training
 from samestep.cli.imports import permanent_imports
-from samestep.errors import UsageError, require
+from samestep.errors import HostsChanged, RunError, UsageError, require, retry
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,9 @@ def main(argv: Sequence[str]) -> int:
     require(options, ("stop_after",), lambda value: value >= 1, "at least 1")
     require(options, ("gpu_memory",), lambda value: value > 0, "above 0")
     if options.gpu_memory and not options.dry_run:
-        raise UsageError("--gpu-memory has no effect without --dry-run; add that, or leave it out")
+        raise UsageError(
+            "--gpu-memory has no effect without --dry-run; add that, or leave it out", retry(dry_run=True)
+        )
 
     with permanent_imports():
         from samestep.cli import display
@@ -64,6 +66,14 @@ def main(argv: Sequence[str]) -> int:
     listener = Listeners([display.Progress(), *sinks_for(spec.config.output, console.warn)])
     if first:
         display.show_spec(spec, memory=options.dry_run)
-    if not options.dry_run and (summary := job.run(spec, listener)):
+    if options.dry_run:
+        return 0
+    try:
+        summary = job.run(spec, listener)
+    except RunError as error:
+        if not (error.remedies or resume or isinstance(error, HostsChanged)) and run_folder.holds_run(out):
+            error.remedies = (retry("To go on once that is mended", out=out, resume=True),)
+        raise
+    if summary:
         display.show_summary(spec.moved_to(Path(summary.get("moved_to", out))), summary)
     return 0

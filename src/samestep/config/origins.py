@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from samestep.config.flags import Settings
 from samestep.config.length import LENGTHS
-from samestep.errors import UsageError, flag
+from samestep.errors import UsageError, flag, retry
 
 # A value that was derived from another flag is derived again when that flag changes.
 FOLLOWS = {"min_lr": "max_lr", "kv_heads": "heads", "bf16": "ops", "flash": "ops"}
@@ -62,7 +62,10 @@ class Flags:
         # The rest are ways to say one thing: the length, the width and the batch.
         lengths = [name for name in LENGTHS if upper.get(name) is not None]
         if len(lengths) > 1:
-            raise UsageError(f"{' and '.join(map(flag, lengths))} each give the run's length; keep one")
+            raise UsageError(
+                f"{' and '.join(map(flag, lengths))} each give the run's length; keep one",
+                *(retry(**{name: None for name in lengths if name != kept}) for kept in lengths),
+            )
         if lengths:
             displaced.update(LENGTHS)
         if changed & {"dim", "heads"}:

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from samestep.config.flags import Settings, TrainConfig, names_in
-from samestep.errors import UsageError, flag
+from samestep.config.synonyms import TRL_BETA
+from samestep.errors import UsageError, flag, retry
 from samestep.mesh import hardware
 from samestep.mesh.rendezvous import current_job
-from samestep.models.config import divisors
+from samestep.models.config import divisors, nearest_divisor
 from samestep.models.kinds import KINDS, OWN_SECTIONS, spec_class
 from samestep.ops.choose import missing_compiler, missing_kernels
 
@@ -27,16 +28,23 @@ def unused_by(kind: str) -> frozenset[str]:
 
 def refuse_unused(given: Settings, kind: str) -> None:
     spec = spec_class(kind)
-    for name in sorted(unused_by(kind) & given.keys()):
+    unused = sorted(unused_by(kind) & given.keys())
+    without = retry(**dict.fromkeys(unused))
+    for name in unused:
         if name not in spec.unused:
+            if name == "beta" and (ours := TRL_BETA.get(given.get("objective", ""))):
+                mend = retry(**{"beta": None, ours: given["beta"]})
+                raise UsageError(f"--beta is for --rule eqprop; did you mean {flag(ours)}?", mend)
             rule = next(
                 each.rules[0] for each in KINDS.values() if any(name in names_in(s) for s in each.sections)
             )
             raise UsageError(
-                f"{flag(name)} has no effect under --rule {KINDS[kind].rules[0]}; add --rule {rule} or leave it out"
+                f"{flag(name)} has no effect under --rule {KINDS[kind].rules[0]}; add --rule {rule} or leave it out",
+                without,
+                retry(rule=rule),
             )
         if name not in spec.fixed_flags or given[name] != spec.fixed_flags[name]:
-            raise UsageError(f"a model of kind {kind} cannot take {flag(name)}: {spec.unused[name]}")
+            raise UsageError(f"a model of kind {kind} cannot take {flag(name)}: {spec.unused[name]}", without)
 
 
 def default_micro_batch(sequences: int, seq: int, activations: int, device: str) -> int:
@@ -57,11 +65,13 @@ def _kernels(config: TrainConfig, device: str, warn: Callable[[str], None]) -> t
     """--ops and --compile. What was asked for by name is never swapped for something that rounds differently."""
     ops, compiled, missing = config.kernels.ops, config.kernels.compile, missing_compiler(device)
     if missing and compiled:
-        raise UsageError(f"--compile needs a compiler, and {missing}, or leave --compile out")
+        raise UsageError(
+            f"--compile needs a compiler, and {missing}, or leave --compile out", retry(compile=False)
+        )
     own_network = spec_class(config.kind).tuned
     if ops in (None, "tuned") and (needed := missing_kernels(device, own_network)):
         if ops == "tuned":
-            raise UsageError(f"--ops tuned needs {needed}, or use --ops reference")
+            raise UsageError(f"--ops tuned needs {needed}, or use --ops reference", retry(ops="reference"))
         warn(f"running on torch's own kernels, which are slower: ours need {needed}")
         ops = "reference"
     if compiled and own_network and device == "cpu" and ops in (None, "tuned"):
@@ -84,7 +94,10 @@ def _refuse_unportable(config: TrainConfig) -> None:
         ("--flash", config.kernels.flash, own),
     ]:
         if given:
-            raise UsageError(f"--ops portable cannot take {what}: {why}")
+            raise UsageError(
+                f"--ops portable cannot take {what}: {why}",
+                retry(**{what[2:] if what.startswith("--") else "ops": None}),
+            )
 
 
 def resolve(config: TrainConfig, warn: Callable[[str], None]) -> TrainConfig:
@@ -111,13 +124,20 @@ def resolve(config: TrainConfig, warn: Callable[[str], None]) -> TrainConfig:
     if model.kv_heads % slices or slices > model.ffn:
         raise UsageError(
             f"{'--slices' if step.slices else '--tp'} {slices} must divide the {model.kv_heads} key and value "
-            f"heads and be at most --ffn {model.ffn}; choose from {divisors(model.kv_heads)}"
+            f"heads and be at most --ffn {model.ffn}; choose from {divisors(model.kv_heads)}",
+            retry(
+                **{"slices" if step.slices else "tp": nearest_divisor(model.kv_heads, min(slices, model.ffn))}
+            ),
         )
     if model.lora and slices > 1:
-        raise UsageError("--lora cannot take --tp or --slices; --zero 3 shards the frozen weights instead")
+        raise UsageError(
+            "--lora cannot take --tp or --slices; --zero 3 shards the frozen weights instead",
+            retry(tp=1, slices=1, zero=3),
+        )
     if slices % tp:
         raise UsageError(
-            f"--tp {tp} must divide the recipe's --slices {slices}; choose from {divisors(slices)}"
+            f"--tp {tp} must divide the recipe's --slices {slices}; choose from {divisors(slices)}",
+            retry(tp=nearest_divisor(slices, tp)),
         )
     micro_batch = step.micro_batch or default_micro_batch(
         step.sequences, model.seq, model.dim * model.layers, "portable" if kernels.portable else device
@@ -138,13 +158,15 @@ def count_ranks(config: TrainConfig, device: str, micro_batches: int, insisted: 
     if job:
         if insisted and ranks != job.size:
             raise UsageError(
-                f"--ranks {ranks} contradicts torchrun's {job.size} processes; leave --ranks out"
+                f"--ranks {ranks} contradicts torchrun's {job.size} processes; leave --ranks out",
+                retry(ranks=None),
             )
         ranks = job.size
     ranks = ranks or max(1, min(available // tp, micro_batches)) * tp
     if ranks % tp:
         raise UsageError(
             f"--tp {tp} must divide the {ranks} ranks; choose --tp from "
-            f"{divisors(math.gcd(ranks, config.step.slices or 1))}, or --ranks from {tp}, {2 * tp}, {3 * tp}, …"
+            f"{divisors(math.gcd(ranks, config.step.slices or 1))}, or --ranks from {tp}, {2 * tp}, {3 * tp}, …",
+            retry(ranks=max(1, ranks // tp) * tp),
         )
     return ranks

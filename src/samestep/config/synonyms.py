@@ -43,8 +43,8 @@ RENAMED = {
     "clip": "max_grad_norm grad_clip gradient_clip_val clip_grad_norm max_norm",
     "adam_eps": "adam_epsilon",
     "objective": "stage rl",
-    "dpo_beta": "beta pref_beta rl_beta",
-    "kl": "beta kl_coef kl_coeff",
+    "dpo_beta": "pref_beta rl_beta",
+    "kl": "kl_coef kl_coeff",
     "reward": "reward_funcs reward_fn",
     "generations": "num_generations group_size grpo_samples",
     "max_new_tokens": "max_completion_length max_generated_tokens max_tokens",
@@ -78,6 +78,8 @@ REWRITTEN = {
     "cpu": ("device", "cpu"),
     "greedy": ("temperature", "0"),
 }
+# --beta is a flag of ours too, for eqprop. What TRL means by it, under each --objective.
+TRL_BETA = {"dpo": "dpo_beta", "grpo": "kl"}
 # Where ours does not mean quite the same.
 REMARKS = {
     "batch": "which counts the sequences of all ranks together",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from samestep.data.chat.fields import parse_mapping
-from samestep.errors import UsageError, require
+from samestep.errors import UsageError, require, retry
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,14 @@ class DataConfig:
     def __post_init__(self) -> None:
         require(self, ("val_tokens",), lambda value: value >= 0, "at least 0")
         if parse_mapping(self.fields) and self.chat is False:
-            raise UsageError("--fields maps the columns of conversations, so it cannot go with --no-chat")
+            raise UsageError(
+                "--fields maps the columns of conversations, so it cannot go with --no-chat", retry(chat=None)
+            )
         if self.val and self.val_tokens == 0:
             raise UsageError(
-                "--val names files to validate on and --val-tokens 0 turns validation off; keep one"
+                "--val names files to validate on and --val-tokens 0 turns validation off; keep one",
+                retry(val_tokens=None),
+                retry(val=None),
             )
         if self.weights and len(self.weights) != len(self.corpus):
             raise UsageError(

@@ -15,7 +15,7 @@ from samestep.data.sources import select
 from samestep.data.streams import Notify, Stream, Text, open_stream
 from samestep.data.tokenizer import ByteTokenizer, CharTokenizer, Tokenizer, load
 from samestep.data.tokens import Tokens
-from samestep.errors import UsageError
+from samestep.errors import UsageError, retry
 
 MOST_HELD_OUT = 1 << 20
 
@@ -83,12 +83,14 @@ class Corpus:
             if len(stream.tokens) < window:
                 raise UsageError(
                     f"{listing(stream.files)} is too short to validate on: it has {len(stream.tokens):,} tokens, "
-                    f"and --seq {seq} needs {window:,}. Add text, lower --seq, or do without validation from {name}"
+                    f"and --seq {seq} needs {window:,}. Add text, lower --seq, or do without validation from {name}",
+                    retry("To train without validation", val=None, val_tokens=0),
                 )
         if 0 < most < window:
             raise UsageError(
                 f"--val-tokens {most} holds no validation window: --seq {seq} needs {window}. "
-                "Raise it, or give 0 to train without validation"
+                "Raise it, or give 0 to train without validation",
+                retry(val_tokens=window),
             )
         training, ends = [], {name: (stream, most) for name, stream in self.validation.items()}
         for name, stream in self.training.items():
@@ -99,7 +101,8 @@ class Corpus:
                 raise UsageError(
                     f"{name if len(self.training) > 1 else 'the corpus'} is too short: its {count:,} tokens, less "
                     f"{held_out:,} for validation, leave no training window of {window:,}. "
-                    "Add text, or lower --seq or --val-tokens"
+                    "Add text, or lower --seq or --val-tokens",
+                    *([retry(seq=count // 4, val_tokens=0)] if count >= 8 and not self.validation else []),
                 )
             training.append(Passage(name, stream, 0, count - held_out, seq))
             if held_out:

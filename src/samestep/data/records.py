@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, TextIO
 
 from samestep.data.chat.fields import RepeatedName, suggestion
 from samestep.data.decode import open_text, read_text, unify_line_ends
-from samestep.errors import UsageError
+from samestep.errors import Remedy, UsageError, retry
 
 Records = Iterator[tuple[str, Any]]  # each with its place, such as "a.jsonl, line 3"
 
@@ -107,5 +108,17 @@ def no_field(where: str, field: str, names: list[str]) -> UsageError:
     shown = ", ".join(repr(name[:40]) for name in names[:12]) or "none"
     return UsageError(
         f"{where}: no field {field!r} (it has {shown}). Name the text's field with --text-field, "
-        f"or give --text-field '' to read JSON and CSV as plain text. For conversations: {suggestion(names)}"
+        f"or give --text-field '' to read JSON and CSV as plain text. For conversations: {suggestion(names)}",
+        *_likely_readings(names),
     )
+
+
+def _likely_readings(names: list[str]) -> Iterator[Remedy]:
+    texts = [
+        name for name in names if len(names) == 1 or name.lower() in ("text", "content", "body", "document")
+    ]
+    if texts:
+        yield retry("To read it as text", text_field=texts[0])
+    _, *pairs = shlex.split(suggestion(names))
+    if not any(pair.endswith("=COLUMN") for pair in pairs):
+        yield retry("To read it as conversations", fields=pairs)

@@ -15,7 +15,7 @@ from samestep.data.config import DataConfig
 from samestep.data.decode import BLOCK, is_compressed, open_bytes, read_head, refuse_lfs_pointer
 from samestep.data.folders import listing
 from samestep.data.tokens import IdFile, blocks, stamp_of
-from samestep.errors import UsageError
+from samestep.errors import UsageError, retry
 from samestep.files import MAX_WHOLE_BYTES, sha256_of
 
 # llm.c's header is 256 int32: a magic number that fixes the width, a version, the count of ids.
@@ -44,7 +44,9 @@ def open_all(
             guessed.append(path)
         elif head and not len(head) % 4 and np.frombuffer(head, "<u4").max() < vocab_size:
             raise UsageError(
-                f"{path} could hold ids of 16 or of 32 bits. Say which with --token-bytes 2 or 4."
+                f"{path} could hold ids of 16 or of 32 bits. Say which with --token-bytes 2 or 4.",
+                retry(token_bytes=2),
+                retry(token_bytes=4),
             )
         else:
             dtype = np.dtype("<u2")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from samestep.data.tokenizer import CharTokenizer, LibraryTokenizer, code_points
-from samestep.errors import UsageError
+from samestep.errors import UsageError, retry
 
 EOS = "<|endoftext|>"
 MIN_BPE, MAX_BPE = 257, 1 << 20
@@ -25,7 +25,8 @@ def bpe_size(spec: str) -> int | None:
     if not match or not MIN_BPE <= int(match[1]) <= MAX_BPE:
         raise UsageError(
             f"--tokenizer {spec} needs a vocabulary size from {MIN_BPE} (the bytes and an end-of-text "
-            f"token) to {MAX_BPE}, as in bpe:4096."
+            f"token) to {MAX_BPE}, as in bpe:4096.",
+            retry(tokenizer="bpe:4096"),
         )
     return int(match[1])
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from samestep.engine.weights import Weights
-from samestep.errors import UsageError
+from samestep.errors import UsageError, retry
 
 
 class BlockGatherer:
@@ -64,7 +64,8 @@ class BlockGatherer:
         if not self._position < bucket <= len(self._visits):
             raise UsageError(
                 f"--zero 3 needs the model to run its blocks in order, once, and block {bucket - 1} ran after a "
-                "later one. Use --zero 2"
+                "later one. Use --zero 2",
+                retry(zero=2),
             )
         self._advance(bucket - 1)
 

@@ -18,7 +18,7 @@ from samestep.checkpoint.hf_files import CONFIG, GENERATION, TOKENIZER_CONFIG, F
 from samestep.checkpoint.model_file import write_weights
 from samestep.checkpoint.saved import SavedModel
 from samestep.checkpoint.tensor_file import bytes_of
-from samestep.errors import RunError, UsageError
+from samestep.errors import RunError, UsageError, retry
 from samestep.hf.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, EXPORTED_BASE, PREFIX, adapter_config
 from samestep.hf.config import to_config_json
 from samestep.hf.locate import tokenizer_of
@@ -41,7 +41,8 @@ def export(saved: SavedModel, folder: Path, form: Form) -> tuple[str, str]:
     """Into a new or empty folder. Returns what it holds, in words, and the hash of the weights as written."""
     if form.adapter and not saved.spec.lora:
         raise UsageError(
-            f"{saved.name} was not trained with --lora, so it has no adapter; leave --adapter out"
+            f"{saved.name} was not trained with --lora, so it has no adapter; leave --adapter out",
+            retry(adapter=None),
         )
     return _export(saved if form.adapter else saved.merged(), folder, form)
 
@@ -139,7 +140,9 @@ def _beside_weights(saved: SavedModel, form: Form) -> dict[str, Tensor | str]:
     if missing and not form.trained_only:
         raise UsageError(
             f"the run does not store {len(missing)} buffers or frozen parameters, such as {missing[0]}, since the "
-            f"module makes them itself. Add --model {saved.config.name} to write them too, or --trained-only"
+            f"module makes them itself. Add --model {saved.config.name} to write them too, or --trained-only",
+            retry("If you trust its code", model=saved.config.name),
+            retry(trained_only=True),
         )
     return {name: other for name, other in others.items() if other is not None}
 

@@ -10,7 +10,7 @@ from samestep.checkpoint.model_file import KEPT_BASE, model_path, read_header
 from samestep.checkpoint.saved import SavedModel, open_model
 from samestep.data import hub
 from samestep.data.tokenizer import Tokenizer
-from samestep.errors import UsageError
+from samestep.errors import UsageError, retry
 from samestep.hf.adapter import (
     ADAPTER_CONFIG,
     EXPORTED_BASE,
@@ -42,14 +42,17 @@ def find_model(
     if saved.spec.lora:
         saved.base = saved.base or find_base(saved.spec, saved.path, [base] if base else [], code, "--base")
     elif base:
-        raise UsageError(f"{source} was not trained with --lora, so it needs no --base; leave it out")
+        raise UsageError(
+            f"{source} was not trained with --lora, so it needs no --base; leave it out", retry(base=None)
+        )
     return saved
 
 
 def _refuse_change(change: str) -> None:
     raise UsageError(
         f"{change}, so the results would be another model's. "
-        "Restore it, or add --allow-changed-model (in Python, allow_changed_model=True)"
+        "Restore it, or add --allow-changed-model (in Python, allow_changed_model=True)",
+        retry(allow_changed_model=True),
     )
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.errors import UsageError
+from samestep.errors import UsageError, retry
 
 # Raised, for a type of device, by any commit whose kernels round differently.
 ARITHMETIC = {"cpu": 2, "cuda": 3}
@@ -76,11 +76,14 @@ def device_type(wanted: str) -> str:
             if not torch.cuda.is_available():
                 cause = " ".join(str(caught[0].message).split()) if caught else "no reason was given"
                 raise UsageError(
-                    f"torch sees a GPU but cannot use it ({cause}); update the driver, or use --device cpu"
+                    f"torch sees a GPU but cannot use it ({cause}); update the driver, or use --device cpu",
+                    retry(device="cpu"),
                 )
         _require_kernels_for_gpu()
     if wanted == "cuda" and not gpus:
-        raise UsageError("--device cuda was given, but torch sees no GPU; use --device cpu")
+        raise UsageError(
+            "--device cuda was given, but torch sees no GPU; use --device cpu", retry(device="cpu")
+        )
     return wanted if wanted != "auto" else "cuda" if gpus else "cpu"
 
 
@@ -91,7 +94,8 @@ def _require_kernels_for_gpu() -> None:
     if built and 10 * major + minor < min(built):
         raise UsageError(
             f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name()}, whose capability is "
-            f"{major}.{minor}; install a build of torch for an older CUDA, or use --device cpu"
+            f"{major}.{minor}; install a build of torch for an older CUDA, or use --device cpu",
+            retry(device="cpu"),
         )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.errors import UsageError, count_of
+from samestep.errors import UsageError, count_of, retry
 from samestep.mesh.slices import Slices
 from samestep.models import sliced
 from samestep.models.compiling import compile_blocks
@@ -36,7 +36,9 @@ class BuiltinSpec(ModelSpec):
 
     def network(self, options: Options) -> tuple[nn.Module, FirstWeights]:
         if self.config.qkv_bias and isinstance(options.ops, PortableOps):
-            raise UsageError("--ops portable does not define the biases that this model has; leave it out")
+            raise UsageError(
+                "--ops portable does not define the biases that this model has; leave it out", retry(ops=None)
+            )
         with torch.device("meta"):
             model = Transformer(self.config, options.ops, recompute=options.recompute)
         return model, seeded_by_name(model, options.seed)

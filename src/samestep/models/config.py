@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from samestep.errors import UsageError, flag, require
+from samestep.errors import UsageError, flag, require, retry
 from samestep.models.kinds import KINDS
 
 # The fields of TransformerConfig that no flag sets: they come with an --init model.
@@ -102,7 +102,8 @@ class ModelConfig:
         for name, needed in NEEDS.items():
             if getattr(self, name) and not getattr(self, needed):
                 raise UsageError(
-                    f"{flag(name)} has no effect without {flag(needed)}; add that, or leave it out"
+                    f"{flag(name)} has no effect without {flag(needed)}; add that, or leave it out",
+                    retry(**{name: None}),
                 )
 
     def resolved(self, warn: Callable[[str], None]) -> "ModelConfig":
@@ -120,13 +121,18 @@ class ModelConfig:
         elif given := heads or head_dim:
             if dim % given:
                 flag = "--heads" if heads else "--head-dim"
-                raise UsageError(f"{flag} {given} does not divide --dim {dim}; choose from {divisors(dim)}")
+                raise UsageError(
+                    f"{flag} {given} does not divide --dim {dim}; choose from {divisors(dim)}",
+                    retry(**{"heads" if heads else "head_dim": nearest_divisor(dim, given)}),
+                )
             heads, head_dim = heads or dim // given, head_dim or dim // given
         else:
             usual = 64 if dim >= 512 else min(32, dim // 4)
             even = [size for size in range(2, min(dim, 256) + 1, 2) if dim % size == 0]
             if not even:
-                raise UsageError(f"--dim {dim} is odd, and rotary positions need heads of even width")
+                raise UsageError(
+                    f"--dim {dim} is odd, and rotary positions need heads of even width", retry(dim=dim + 1)
+                )
             head_dim = min(even, key=lambda size: max(size, usual) / max(1, min(size, usual)))
             heads = dim // head_dim
         if head_dim % 2:
@@ -136,7 +142,8 @@ class ModelConfig:
         kv_heads = self.kv_heads or heads
         if heads % kv_heads:
             raise UsageError(
-                f"--kv-heads {kv_heads} does not divide {heads} heads; choose from {divisors(heads)}"
+                f"--kv-heads {kv_heads} does not divide {heads} heads; choose from {divisors(heads)}",
+                retry(kv_heads=nearest_divisor(heads, kv_heads)),
             )
         ffn = self.ffn or -(-dim * 8 // 96) * 32
         alpha = self.lora_alpha or (2.0 * self.lora if self.lora else None)
@@ -149,3 +156,8 @@ def divisors(number: int) -> str:
     return ", ".join(
         str(candidate) for candidate in range(1, min(number, 4096) + 1) if number % candidate == 0
     )
+
+
+def nearest_divisor(number: int, wanted: int) -> int:
+    """The largest that is no more than `wanted`."""
+    return next(candidate for candidate in range(min(number, wanted), 0, -1) if number % candidate == 0)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.engine.module import blocks_of
-from samestep.errors import UsageError
+from samestep.errors import UsageError, retry
 from samestep.mesh.slices import Slices
 from samestep.models.kinds import KINDS, spec_class
 from samestep.models.lora import TOKEN_ROWS, Lora, linear_layers
@@ -118,7 +118,9 @@ class ModelSpec(ABC):
         `changed` is told if that is not the code that the model was trained with.
         """
         if target:
-            raise UsageError(f"this model is of kind {self.kind}, which needs no --model; leave it out")
+            raise UsageError(
+                f"this model is of kind {self.kind}, which needs no --model; leave it out", retry(model=None)
+            )
         return self
 
     # Building.
@@ -188,7 +190,10 @@ class ModelSpec(ABC):
 
     def keep_slices(self, model: Any, slices: Slices) -> None:
         """Cut the module down to this rank's slices."""
-        raise UsageError(f"a model of kind {self.kind} cannot be sliced; leave out --tp and --slices")
+        raise UsageError(
+            f"a model of kind {self.kind} cannot be sliced; leave out --tp and --slices",
+            retry(tp=1, slices=1),
+        )
 
     # Computing.
 

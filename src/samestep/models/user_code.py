@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from samestep.errors import SamestepError, UsageError
+from samestep.errors import SamestepError, UsageError, retry
 from samestep.files import read_whole
 
 _LIBRARIES = tuple(
@@ -35,7 +35,8 @@ def split_target(target: str, flag: str = "--model") -> tuple[Path, str]:
 def not_named(target: str) -> UsageError:
     return UsageError(
         "this model is built by your own code, which samestep runs only when the command names it. "
-        f"If you trust the file, add --model {target}"
+        f"If you trust the file, add --model {target}",
+        retry("If you trust it", model=target),
     )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from samestep.errors import UsageError, require
+from samestep.errors import UsageError, require, retry
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,8 @@ class OptimConfig:
         min_lr = float(f"{max_lr / 10:.12g}") if self.min_lr is None else self.min_lr
         if min_lr > max_lr:
             raise UsageError(
-                f"--min-lr {min_lr:g} is above --max-lr {max_lr:g}; lower the one or raise the other"
+                f"--min-lr {min_lr:g} is above --max-lr {max_lr:g}; lower the one or raise the other",
+                retry(min_lr=None),
             )
         return replace(
             self,

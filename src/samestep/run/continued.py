@@ -1,7 +1,6 @@
 """The ways to go on from a checkpoint: `Resume` as the same run, and `Branch` as a new one."""
 
 import os
-import shlex
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from samestep.config.recipe import Changes, changes, describe, other_run
 from samestep.config.request import Request
 from samestep.data import hub
 from samestep.data.tokenizer import Tokenizer
-from samestep.errors import UsageError, flag_words
+from samestep.errors import Remedy, UsageError, flag_words, instead, retry
 from samestep.hf.locate import find_model
 from samestep.models.kinds import KINDS
 from samestep.report.metrics import METRICS
@@ -68,7 +67,8 @@ class Continued(Start, ABC):
         if not was or find_model(now, self.warn, code=self.code).merged().sha256 not in known:
             raise UsageError(
                 f"cannot resume with --init {now}: the run began from {was or 'random weights'}, and goes on from "
-                "its checkpoint. Leave --init out, or start a new run in another --out"
+                "its checkpoint. Leave --init out, or start a new run in another --out",
+                retry(init=None),
             )
         if self.before.data.tokenizer == was and "tokenizer" not in self.given.values:
             self.given = self.given.updated({"tokenizer": now})
@@ -108,7 +108,8 @@ class Resume(Continued):
                 raise
             raise UsageError(
                 f"cannot resume {self.out}: {error} ({CORRECTED}). If --resume is still refused once that is "
-                f"mended, go on with: {self._branch_command()}"
+                "mended, go on as a new run",
+                self._branch("To go on as a new run"),
             ) from error
         return self.draft
 
@@ -129,22 +130,24 @@ class Resume(Continued):
             raise UsageError(
                 f"{message}Restore its files, or start a new run from its weights with --init {self.out}"
             )
+        remedies = [_undone(found)]
         saves_memory = spec.micro_batch < recorded["micro_batch"] and spec.model.can_recompute
         if saves_memory and not self.before.layout.recompute:
+            remedies = [retry(**dict.fromkeys(found) | {"recompute": True})]
             message += "To save memory with the same bits, resume with --recompute instead. "
         if steps <= self.step:
             message += f"The run has taken {self.step} steps, so a branch also needs --steps above that. "
-        raise UsageError(
-            f"{message}To go on as a new run, with the optimizer's state: {self._branch_command()}"
-        )
+        branch = self._branch("To go on as a new run, with the optimizer's state")
+        raise UsageError(message.rstrip(". "), *remedies, branch)
 
     def refuse(self, found: Changes) -> NoReturn:
         raise UsageError(
             f"cannot resume {self.out} with another recipe: {describe(found)}. "
-            f"Undo that, or start a new run from its weights with --init {self.out} and another --out"
+            f"Undo that, or start a new run from its weights with --init {self.out} and another --out",
+            _undone(found),
         )
 
-    def _branch_command(self) -> str:
+    def _branch(self, purpose: str) -> Remedy:
         """Spell the command that does what this one asked for, as a branch."""
         before, now = self.before.settings(), self.stored[-1].flags.overlay(self.given)
         wanted = {
@@ -152,12 +155,15 @@ class Resume(Continued):
             for name, value in now.values.items()
             if name != "ckpt" and (value != before[name] or now.origin(name) == Origin.COMMAND)
         }
-        words = ["samestep", "train", *wanted.pop("corpus", ()), "--from", str(self.checkpoint.path)]
+        words = ["train", *wanted.pop("corpus", ()), "--from", str(self.checkpoint.path)]
         if self.request.stop_after:
             wanted["stop_after"] = self.request.stop_after
         words += [word for name, value in wanted.items() for word in flag_words(name, value)]
-        out = Path(os.path.abspath(self.out))
-        return shlex.join([*words, "--out", str(files.free_name(out.with_name(f"{out.name}-continued")))])
+        return instead(purpose, *words, "--out", files.beside(Path(os.path.abspath(self.out)), "continued"))
+
+
+def _undone(found: Changes) -> Remedy:
+    return retry("To keep the recipe", **dict.fromkeys(found))
 
 
 class Branch(Continued):
@@ -237,7 +243,8 @@ class Branch(Continued):
         if config.step.steps <= step:
             raise UsageError(
                 f"{where} has taken {step} steps, which leaves none of the {config.step.steps} asked for. "
-                f"The length counts from the parent's first step, so give --steps above {step}"
+                f"The length counts from the parent's first step, so give --steps above {step}",
+                retry(f"To take {step} more", steps=2 * step),
             )
         # A replay would carry SGD's momentum over this step, and a branch without it has saved none here.
         on_both_sides = config.update.momentum and spec.at(step).config.update.momentum
@@ -256,7 +263,8 @@ class Branch(Continued):
         path = self.checkpoint.path
         raise UsageError(
             f"--from {path} cannot change the model's shape, its tokens or the optimizer's kind: {describe(found)}. "
-            f"Undo that, or start from its weights alone with --init {path}"
+            f"Undo that, or start from its weights alone with --init {path}",
+            _undone(found),
         )
 
 
@@ -276,7 +284,8 @@ def _open_parent(path: Path) -> Manifest:
         remedy = f"That run has {others}" if others else "Give RUN/checkpoints/step-N"
         raise UsageError(
             f"--from {path} is not a checkpoint of `samestep train`. {remedy}. "
-            "To start from a model's weights alone, use --init"
+            "To start from a model's weights alone, use --init",
+            *([retry(**{"from": None, "init": path})] if path.exists() else []),
         )
     try:
         return open_checkpoint(checkpoint)

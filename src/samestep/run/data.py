@@ -21,7 +21,7 @@ from samestep.data.leaks import share_trained_on
 from samestep.data.mixture import DataPhase, Rows
 from samestep.data.sources import select
 from samestep.data.tokenizer import Tokenizer
-from samestep.errors import UsageError
+from samestep.errors import UsageError, retry
 from samestep.mesh import hardware
 
 NEW_MODEL_CONTEXT = 8192  # the most that the data gets by default where no model sets a limit
@@ -52,7 +52,8 @@ def with_chat_defaults(flags: Flags, files: Files) -> Flags:
         return flags
     if config.step.tokens:
         raise UsageError(
-            "conversations have unequal lengths, so give --epochs or --steps instead of --tokens"
+            "conversations have unequal lengths, so give --epochs or --steps instead of --tokens",
+            retry(tokens=None),
         )
     defaults: Settings = {"chat": True, "compile": False, "batch": 8}
     if not flags.values.keys() & set(LENGTHS):
@@ -85,7 +86,10 @@ def read_corpus(
     if not data.chat:
         corpus = text.prepare(data, notify, tokenizer, measuring, hf_files.start_ids(files))
         if data.chat_template:
-            raise UsageError("--chat-template has no effect on a corpus of text; add --chat, or leave it out")
+            raise UsageError(
+                "--chat-template has no effect on a corpus of text; add --chat, or leave it out",
+                retry(chat_template=None),
+            )
         return corpus, files
     selection = select(data, notify, measuring)
     tokenizer = tokenizer or learn_tokenizer(selection, data, notify)
@@ -100,7 +104,9 @@ def fitting_seq(corpus: ChatCorpus, usual: int, context: int) -> int:
     if cut > max(len(lengths) / 20, min(3, len(lengths) / 4)):
         raise UsageError(
             f"{cut:,} of {len(lengths):,} conversations are longer than the model's context of {context:,} tokens. "
-            f"Give --seq {context} to cut them there, or --seq {longest} to go beyond that context"
+            f"Give --seq {context} to cut them there, or --seq {longest} to go beyond that context",
+            retry("To cut them", seq=context),
+            retry("To keep them whole", seq=longest),
         )
     return min(context, max(usual, -(-longest // 64) * 64))
 
@@ -202,7 +208,8 @@ def refuse_leaks(data: RunData, warn: Callable[[str], None]) -> None:
         if share >= MOST_SHARED:
             raise UsageError(
                 f"much of {both}, of this run or before its --from, so its loss would be too low. "
-                "Give --val other text, or --val-tokens 0 to train without validation"
+                "Give --val other text, or --val-tokens 0 to train without validation",
+                retry("To train without validation", val=None, val_tokens=0),
             )
         if share >= MOST_SHARED / 10:
             warn(f"about {share:.0%} of {both}")

@@ -112,5 +112,5 @@ def _run_rank(spec: RunSpec, listener: Listener, signals: list[int], launcher: s
             mesh.world.on_first(lambda: _claim(spec, stack, launchers))
         listener = stack.enter_context(contextlib.closing(listener if mesh.rank == 0 else Listener()))
         mention_unlike_ranks(mesh, listener.warn, spec.config.kernels.portable)
-        with explaining_shortage(mesh.rank):
+        with explaining_shortage(mesh.rank, spec):
             return train(Trainer(spec, mesh), listener, signals)

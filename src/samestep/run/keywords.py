@@ -89,6 +89,8 @@ class TrainFlags(TypedDict, total=False):
     """The adapters are scaled by this over their rank. Default: twice the rank."""
     lora_targets: str | Sequence[str] | None
     """The linear layers to adapt, by the ends of their names, such as q_proj. Default: all but the head."""
+    quantize: Literal["nf4", "none"] | None
+    """Keep the frozen linear layers of --lora in 4 bits, as QLoRA does. Default: as --init."""
     model: Location | Callable[..., Any] | None
     """FILE.py:NAME, your own nn.Module or a function that makes one. It is called with vocab_size=."""
     model_args: Mapping[str, Any] | Sequence[str] | None

@@ -8,12 +8,15 @@ from typing import Any
 
 from samestep.checkpoint.model_file import weights_sha256
 from samestep.engine.running_hash import chain
-from samestep.errors import RunError
+from samestep.errors import RunError, instead
+from samestep.files import beside
 from samestep.mesh.watch import RankLost
 from samestep.report.metrics import read_summary
 from samestep.run import assemble, rescue
 from samestep.run.checkpointer import Checkpointer
 from samestep.run.listener import Listener
+from samestep.run.run_folder import CONFIG
+from samestep.run.spec import RunSpec
 from samestep.run.speed import Speedometer
 from samestep.run.trainer import Trainer
 
@@ -76,7 +79,7 @@ def _train(
         never_finite = step == last and progress.skipped_in_a_row and progress.first_loss is None
         if never_finite or progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
             checkpointer.saver.finish()
-            raise _diverged(step, progress.skipped_in_a_row, checkpointer.saved_step)
+            raise _diverged(spec, step, progress.skipped_in_a_row, checkpointer.saved_step)
         if all(ready):
             checkpointer.advance()
         due = (
@@ -127,11 +130,23 @@ def _train(
     return summary | ({} if checkpointer.out == spec.out else {"moved_to": str(checkpointer.out)})
 
 
-def _diverged(step: int, skipped: int, saved_step: int) -> RunError:
+def _diverged(spec: RunSpec, step: int, skipped: int, saved_step: int) -> RunError:
     kept = f"The checkpoint of step {saved_step} is intact. " if saved_step else ""
+    assert spec.out and spec.config.update.max_lr is not None
+    flags = ["--config", spec.out / CONFIG, "--max-lr", f"{spec.config.update.max_lr / 10:.2g}"]
+    code = ["--model", spec.config.model.model] if spec.config.model.model else []
     how_long = f" for {skipped} steps in a row, up to" if skipped > 1 else " at"
     return RunError(
-        f"the gradient was non-finite{how_long} step {step}. {kept}Try a lower --max-lr, a longer --warmup or --no-bf16"
+        f"the gradient was non-finite{how_long} step {step}. {kept}"
+        "Try a lower --max-lr, a longer --warmup or --no-bf16",
+        instead(
+            "To start again at a tenth of the rate",
+            "train",
+            *flags,
+            *code,
+            "--out",
+            beside(spec.out, "slower"),
+        ),
     )
 
 

@@ -5,13 +5,16 @@ with the measured peak on a CPU.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
+from samestep.config.flags import TrainConfig
 from samestep.engine.module import blocks_of
-from samestep.errors import RunError, UsageError
+from samestep.errors import Remedy, RunError, UsageError, retry
 from samestep.mesh import hardware, limits, shared_memory
 from samestep.mesh.rendezvous import current_job
 from samestep.mesh.tree import buffers_for, maximal_subtrees, split_evenly
@@ -155,22 +158,56 @@ def shortage(spec: RunSpec, needs: Estimate, allowance: float = 1) -> str | None
     return None
 
 
+def _lighter(spec: RunSpec) -> Iterator[dict[str, Any]]:
+    """Changes that save memory, each on top of the one before. All but the last keep the bits."""
+    layout = spec.config.layout
+    if spec.model.can_recompute and not layout.recompute:
+        yield {"recompute": True}
+    if spec.ranks > layout.tp and spec.device == "cpu" and not current_job():
+        yield {"ranks": layout.tp}
+    elif spec.ranks > layout.tp and layout.zero < 3:
+        yield {"zero": 3}
+    for halvings in range(1, spec.micro_batch.bit_length()):
+        yield {"micro_batch": spec.micro_batch >> halvings}
+
+
+def ways_to_fit(spec: RunSpec) -> list[Remedy]:
+    """The fewest of those changes with which the estimate fits, if any do."""
+    changes: dict[str, Any] = {}
+    for change in _lighter(spec):
+        changes |= change
+        config = TrainConfig.of(spec.config.settings() | changes)
+        lighter = replace(spec, config=config, ranks=changes.get("ranks", spec.ranks))
+        if not shortage(lighter, estimate(lighter)):
+            return [
+                retry(
+                    "To fit, as a new recipe" if "micro_batch" in changes else "To fit, with the same bits",
+                    **changes,
+                )
+            ]
+    return []
+
+
 def require_room(spec: RunSpec, warn: Callable[[str], None]) -> None:
     """Refuse a run that cannot fit, and warn of one that may not."""
     needs = estimate(spec)
     if problem := shortage(spec, needs, allowance=TOLERANCE):
-        raise UsageError(f"{problem}. --dry-run shows where it goes")
+        raise UsageError(f"{problem}. --dry-run shows where it goes", *ways_to_fit(spec))
     if problem := shortage(spec, needs):
         warn(problem)
 
 
 @contextlib.contextmanager
-def explaining_shortage(rank: int) -> Iterator[None]:
+def explaining_shortage(rank: int, spec: RunSpec) -> Iterator[None]:
     """Turn torch's error for a full GPU into one with the way out."""
     try:
         yield
     except torch.OutOfMemoryError as error:
         facts = "; ".join(str(error).split(". ")[1:3])  # what it asked for, and what was free
+        lighter = [
+            retry("To go on with less", resume=True, **change)
+            for change in itertools.islice(_lighter(spec), 1)
+        ]
         raise RunError(
-            f"rank {rank} ran out of GPU memory ({facts}). {REMEDY}; checkpoints are intact"
+            f"rank {rank} ran out of GPU memory ({facts}). {REMEDY}; checkpoints are intact", *lighter
         ) from error

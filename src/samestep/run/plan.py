@@ -11,7 +11,7 @@ from samestep.config.origins import FOLLOWS, Origin
 from samestep.config.request import Request
 from samestep.config.resolve import count_ranks, resolve
 from samestep.data.chat.corpus import ChatCorpus
-from samestep.errors import UsageError, flag
+from samestep.errors import UsageError, flag, retry
 from samestep.mesh import hardware
 from samestep.run import run_folder
 from samestep.run.continued import Branch, Resume
@@ -114,7 +114,8 @@ def _fit_to_corpus(phase: Phase, corpora: Corpora, start: Start) -> Phase:
     vocab_size = config.model.vocab_size or needed
     if vocab_size < needed:
         raise UsageError(
-            f"the tokenizer has {needed:,} ids, more than the model's --vocab-size {vocab_size:,}"
+            f"the tokenizer has {needed:,} ids, more than the model's --vocab-size {vocab_size:,}",
+            retry(vocab_size=None),
         )
     if vocab_size < (slices := config.step.slices or config.layout.tp):
         raise UsageError(f"--slices {slices} is more than the {vocab_size} tokens of the vocabulary")

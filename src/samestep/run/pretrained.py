@@ -16,7 +16,7 @@ from samestep.data.chat.corpus import ChatCorpus
 from samestep.data.config import DataConfig
 from samestep.data.corpus import Corpus
 from samestep.data.tokenizer import Tokenizer
-from samestep.errors import UsageError, flag
+from samestep.errors import UsageError, flag, retry
 from samestep.hf.locate import find_base, find_model
 from samestep.models import user_code
 from samestep.models.kinds import KINDS, RULES, implied_kind, spec_class
@@ -62,10 +62,14 @@ class ModelSource:
             kind = self.earlier.kind
             if asked.get("kind", kind) != kind:
                 raise UsageError(
-                    f"--kind {asked['kind']} contradicts the model of --init, which is of kind {kind}"
+                    f"--kind {asked['kind']} contradicts the model of --init, which is of kind {kind}",
+                    retry(kind=None),
                 )
         if rule not in KINDS[kind].rules:
-            raise UsageError(f"the model is of kind {kind}, which needs --rule {KINDS[kind].rules[0]}")
+            raise UsageError(
+                f"the model is of kind {kind}, which needs --rule {KINDS[kind].rules[0]}",
+                retry(rule=KINDS[kind].rules[0]),
+            )
         refuse_unused(given, kind)
         defaults = {**spec_class(kind).defaults, "rule": rule}
         if kind != implied_kind(asked):
@@ -76,7 +80,10 @@ class ModelSource:
         """Make the model of a resolved config. `earlier` gives its adapter, and the fields that no flag does."""
         model = spec_class(config.kind).from_flags(config.settings() | {"model": self.code}, earlier)
         if model.seq > model.most_positions:
-            raise UsageError(f"--seq {model.seq} is more than the model's {model.most_positions:,} positions")
+            raise UsageError(
+                f"--seq {model.seq} is more than the model's {model.most_positions:,} positions",
+                retry(seq=model.most_positions),
+            )
         if earlier and config.model.lora:
             return replace(model, lora=earlier.lora, quantized=earlier.quantized)
         return model
@@ -143,7 +150,8 @@ def _new_adapter(
     if earlier and flags.lora < earlier.rank:
         raise UsageError(
             f"--lora {flags.lora} cannot hold the adapter of --init, whose rank is {earlier.rank}. Leave --lora out to "
-            "go on with that, give --lora 0 to train all weights, or export the merged model and start from it"
+            "go on with that, give --lora 0 to train all weights, or export the merged model and start from it",
+            retry(lora=None),
         )
     kept = earlier.layers if earlier else ()
     layers, transposed = choose_layers(model, adaptable, flags.lora_targets or (), kept)
@@ -158,7 +166,10 @@ def pretrained_settings(saved: SavedModel, given: Settings) -> Settings:
     settings = saved.spec.flags()
     for name, value in settings.items():
         if name not in saved.spec.overridable_fields and given.get(name, value) != value:
-            raise UsageError(f"{flag(name)} {given[name]} contradicts the model of --init, which has {value}")
+            raise UsageError(
+                f"{flag(name)} {given[name]} contradicts the model of --init, which has {value}",
+                retry(**{name: None}),
+            )
     # Named after its source, so that the run's config.toml replays.
     own: Settings = {"tokenizer": saved.published or saved.name} if saved.tokenizer else {}
     if (lora := saved.spec.lora) and given.get("lora", lora.rank) == lora.rank:
@@ -179,6 +190,7 @@ def pretrained_tokenizer(saved: SavedModel, asked: str | None, data: DataConfig)
         and read_tokenizer(data).fingerprint != saved.tokenizer.fingerprint
     ):
         raise UsageError(
-            f"--tokenizer {asked} is not the tokenizer of --init; leave it out to use the model's own"
+            f"--tokenizer {asked} is not the tokenizer of --init; leave it out to use the model's own",
+            retry(tokenizer=None),
         )
     return saved.tokenizer

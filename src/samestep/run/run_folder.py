@@ -15,7 +15,7 @@ from samestep import files
 from samestep.checkpoint.manifest import CHECKPOINTS, MANIFEST, complete
 from samestep.checkpoint.model_file import KEPT_BASE, model_path
 from samestep.checkpoint.session import LOCK, lock
-from samestep.errors import UsageError
+from samestep.errors import UsageError, instead, retry
 from samestep.report.metrics import METRICS, SUMMARY
 
 CONFIG = "config.toml"
@@ -58,10 +58,17 @@ def note_launchers(out: Path, launchers: Sequence[str]) -> None:
 def refuse_if_taken(out: Path) -> None:
     """Before a new run."""
     if holds_run(out):
-        raise UsageError(f"{out} already holds a run; add --resume to continue it, or choose another --out")
+        raise UsageError(
+            f"{out} already holds a run; add --resume to continue it, or choose another --out",
+            retry("To continue it", resume=True),
+            retry("To start another", out=files.beside(out, "2")),
+        )
     for name in OURS:
         if os.path.lexists(out / name):
-            raise UsageError(f"a run in {out} would overwrite its {name}; choose another --out")
+            raise UsageError(
+                f"a run in {out} would overwrite its {name}; choose another --out",
+                retry(out=files.free_name(out / "run")),
+            )
 
 
 def refuse_if_checkpoints_are_gone(out: Path) -> None:
@@ -69,7 +76,8 @@ def refuse_if_checkpoints_are_gone(out: Path) -> None:
     if not complete(out / CHECKPOINTS) and ((out / SUMMARY).exists() or (out / SAVED).exists()):
         raise UsageError(
             f"the run in {out} has saved before, but {out / CHECKPOINTS} holds no checkpoint now. Restore one, "
-            f"or start again in another --out with --config {out / CONFIG}"
+            "or start again in another --out",
+            instead("To start again", "train", "--config", out / CONFIG, "--out", files.beside(out, "again")),
         )
 
 
@@ -77,7 +85,10 @@ def check_out(out: Path) -> None:
     if owner := _owner(out):
         what, run = "a checkpoint" if is_checkpoint(out) else f"inside {owner}", _run_above(out)
         remedy = f"to continue that run, give --out {run} --resume" if run else "choose another"
-        raise UsageError(f"--out {out} is {what}, which only its own run may change; {remedy}")
+        raise UsageError(
+            f"--out {out} is {what}, which only its own run may change; {remedy}",
+            *([retry(out=run, resume=True)] if run else []),
+        )
 
 
 def check_ckpt(path: Path, out: Path, new: bool) -> None:
@@ -85,11 +96,13 @@ def check_ckpt(path: Path, out: Path, new: bool) -> None:
     real, home = _real(path), _real(out)
     if real != model_path(home / BEST):
         if owner := _owner(path, home):
-            raise UsageError(f"{owner} is one of a run's own files; choose another --ckpt")
+            raise UsageError(f"{owner} is one of a run's own files; choose another --ckpt", retry(ckpt=None))
         if home.is_relative_to(real):
-            raise UsageError(f"--ckpt {path} would be the run folder, or hold it; choose another")
+            raise UsageError(
+                f"--ckpt {path} would be the run folder, or hold it; choose another", retry(ckpt=None)
+            )
     if new and os.path.lexists(path):
-        raise UsageError(f"{path} already exists; choose another --ckpt, or move it away")
+        raise UsageError(f"{path} already exists; choose another --ckpt, or move it away", retry(ckpt=None))
     folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         flag = "--out" if real.is_relative_to(home) else "--ckpt"
@@ -102,11 +115,9 @@ def check_corpus(paths: Sequence[str]) -> None:
         run, owner = _run_above(path), _owner(path)
         stored = path.suffix == ".safetensors" or (owner and owner.name not in OURS[1:-1])
         if stored or holds_run(path):
-            resume = f"To continue that run: samestep train --out {run} --resume. " if run else ""
-            raise UsageError(
-                f"{path} holds a run or a model, not a corpus. {resume}"
-                f"To start a new run from its weights: samestep train CORPUS --init {path}"
-            )
+            resume = [instead("To continue that run", "train", "--out", run, "--resume")] if run else []
+            anew = instead("To start a new run from its weights", "train", "CORPUS", "--init", path)
+            raise UsageError(f"{path} holds a run or a model, not a corpus", *resume, anew)
 
 
 def _real(path: Path) -> Path:

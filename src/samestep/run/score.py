@@ -11,7 +11,7 @@ import torch
 
 from samestep.checkpoint.saved import SavedModel
 from samestep.engine.objective import Objective
-from samestep.errors import RunError, UsageError, count_of
+from samestep.errors import RunError, UsageError, count_of, retry
 from samestep.mesh import hardware, limits
 from samestep.mesh.launch import launch
 from samestep.mesh.mesh import Mesh, connect
@@ -47,11 +47,14 @@ def score(
     seq, device = config.seq or saved.usual_seq, hardware.device_type(config.device)
     if seq > saved.spec.most_positions:
         raise UsageError(
-            f"--seq {seq} is more than the {saved.spec.most_positions} positions that this model has learnt"
+            f"--seq {seq} is more than the {saved.spec.most_positions} positions that this model has learnt",
+            retry(seq=saved.spec.most_positions),
         )
     if config.t1:
         if "t1" not in saved.spec.overridable_fields:
-            raise UsageError(f"a model of kind {saved.spec.kind} does not relax; leave --t1 out")
+            raise UsageError(
+                f"a model of kind {saved.spec.kind} does not relax; leave --t1 out", retry(t1=None)
+            )
         saved = copy.copy(saved)
         saved.spec = replace(saved.spec, config=replace(saved.config, t1=config.t1))
     text = choose_text(saved, paths, config, seq, notify)
@@ -61,19 +64,27 @@ def score(
     if bf16 is None:
         bf16 = bool(saved.recipe.get("bf16"))
     elif bf16 and saved.recipe.get("ops") == "portable":
-        raise UsageError("a run of --ops portable has its own arithmetic, in fp32; leave --bf16 out")
+        raise UsageError(
+            "a run of --ops portable has its own arithmetic, in fp32; leave --bf16 out", retry(bf16=None)
+        )
     elif bf16 and "bf16" in saved.spec.unused:
-        raise UsageError(f"a model of kind {saved.spec.kind} is computed in fp32 only; leave --bf16 out")
+        raise UsageError(
+            f"a model of kind {saved.spec.kind} is computed in fp32 only; leave --bf16 out", retry(bf16=None)
+        )
     rows = rows_in_a_pass(saved.recipe.get("micro_batch", 0) * saved.config.seq, seq)
     task = Task(saved, text, seq, rows, bf16, device, run_settings(saved).get("threads", 1))
 
     targets, available = text.targets, hardware.workers(device, task.threads)
     if device == "cuda" and (config.ranks or 1) > available:
-        raise UsageError(f"--ranks {config.ranks} needs as many GPUs, and {available} are visible; lower it")
+        raise UsageError(
+            f"--ranks {config.ranks} needs as many GPUs, and {available} are visible; lower it",
+            retry(ranks=None),
+        )
     if (config.ranks or 1) * KERNELS > limits.host_memory():
         raise UsageError(
             f"--ranks {config.ranks} would not fit in this host's memory. The result does not depend on it, "
-            f"and {available} would use every core"
+            f"and {available} would use every core",
+            retry(ranks=None),
         )
     job = current_job()
     ranks = config.ranks or max(1, min(available, targets // (rows * seq) // PASSES_A_RANK[device]))

@@ -19,7 +19,7 @@ from filelock import FileLock
 from samestep import files
 from samestep.config.flags import Settings
 from samestep.config.request import Request
-from samestep.errors import RunError, UsageError, flag_words
+from samestep.errors import RunError, UsageError, flag_words, retry
 from samestep.mesh import hardware
 from samestep.mesh.rendezvous import current_job
 from samestep.run import run_folder
@@ -79,7 +79,8 @@ def safe_changes(path: Settings, fixed: Container[str], notify: Notify, warn: No
         warn(f"{failure}. The run takes {spelled}, which passes")
         return changes
     raise RunError(
-        f"this GPU failed samestep's self-test, even on torch's own kernels: {fault}. Use --device cpu"
+        f"this GPU failed samestep's self-test, even on torch's own kernels: {fault}. Use --device cpu",
+        retry(device="cpu"),
     )
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from samestep.config.flags import OutputConfig
-from samestep.errors import UsageError
+from samestep.errors import UsageError, retry
 from samestep.run.listener import Listener
 from samestep.run.spec import RunSpec
 
@@ -132,6 +132,7 @@ def sinks_for(output: OutputConfig, complain: Callable[[str], None]) -> list[Lis
             off = "--no-tensorboard" if name == "tensorboard" else "--wandb ''"
             raise UsageError(
                 f"--{name} needs {PACKAGES[name]}, from samestep's `{name}` extra: "
-                f"pip install {PACKAGES[name]}, or turn it off with {off}"
+                f"pip install {PACKAGES[name]}, or turn it off with {off}",
+                retry(**{name: False if name == "tensorboard" else ""}),
             )
     return [Sink(name, complain) for name in names]

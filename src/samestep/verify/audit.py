@@ -14,7 +14,7 @@ from typing import Any
 from samestep.config.flags import Settings
 from samestep.config.recipe import Changes, describe, other_run
 from samestep.data import hub
-from samestep.errors import UsageError, count_of, flag
+from samestep.errors import UsageError, count_of, flag, retry
 from samestep.mesh.launch import launch
 from samestep.ops import portable
 from samestep.run.memory import require_room
@@ -54,7 +54,9 @@ def audit(
     claims = read_claims(stored)
     last = max([claims.summary.get("step", 0), *claims.rows, *claims.checkpoints])
     if outside := [step for step in steps if not 1 <= step <= last]:
-        raise UsageError(f"--step {outside[0]} is not in {run}, which has steps 1 to {last}")
+        raise UsageError(
+            f"--step {outside[0]} is not in {run}, which has steps 1 to {last}", retry(step=None)
+        )
     edges = sorted({0, *claims.checkpoints, last})
     chosen = [Stretch(a, b) for a, b in pairwise(edges) if not steps or any(a < step <= b for step in steps)]
     if not chosen:
@@ -83,7 +85,10 @@ def _obstacle(settings: Settings, flags: Settings, claims: Claims) -> str | None
     """Why no step can be replayed, if that is so."""
     compiled = settings.get("compile")
     if settings.get("ops") != "portable" and flags.get("compile", compiled) != compiled:
-        raise UsageError("--compile is part of this run's recipe, as it is of any without --ops portable")
+        raise UsageError(
+            "--compile is part of this run's recipe, as it is of any without --ops portable",
+            retry(compile=None),
+        )
     version = claims.facts.get("recipe", {}).get("portable_version", portable.VERSION)
     if version != portable.VERSION:
         return f"the run has version {version} of --ops portable, and this samestep has {portable.VERSION}"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from samestep.errors import UsageError
+from samestep.errors import UsageError, retry
 from samestep.mesh.launch import RankFailed, launch
 from samestep.run.spec import RunSpec
 from samestep.verify.causes import Finding, first_difference, ratio_of
@@ -101,7 +101,10 @@ class Suite:
         if spec.micro_batches == 1:
             skipped.append("adding gradients across ranks: a step has one micro-batch; lower --micro-batch")
         if fault and spec.micro_batches == 1:
-            raise UsageError("--inject needs a step of at least two micro-batches; lower --micro-batch")
+            raise UsageError(
+                "--inject needs a step of at least two micro-batches; lower --micro-batch",
+                retry(micro_batch=max(1, spec.micro_batch // 2)),
+            )
         if fault and all(layout.dp == 1 for layout in self.layouts):
             raise UsageError("--inject needs two data-parallel ranks; use --device cpu or a smaller model")
 
