@@ -112,7 +112,7 @@ def test_every_flag_exists(page):
 
 # Commands
 
-GUIDES = ["sweep", "fine-tune-from-csv", "out-of-memory", "check-a-run"]
+GUIDES = ["sweep", "fine-tune-from-csv", "out-of-memory", "check-a-run", "own-model"]
 RUNNABLE = [*sorted(ROOT.glob("docs/tutorials/*.md")), *(ROOT / f"docs/guides/{each}.md" for each in GUIDES)]
 # Bash runs the page, but asks the test to run `samestep`, since a fork need not import torch again.
 PRELUDE = r"""
@@ -131,8 +131,8 @@ def shrink(argv):
         str(min(int(word), AT_MOST[flag])) if flag in AT_MOST else word
         for flag, word in zip(["", *argv], argv, strict=False)
     ]
-    is_new_model = argv[0] == "train" and not {"--init", "--resume", "--from", "--config"} & set(argv)
-    return argv + TINY_SHAPE if is_new_model else argv
+    names_corpus = argv[0] == "train" and not argv[1].startswith("--")
+    return argv + TINY_SHAPE if names_corpus and not {"--init", "--model"} & set(argv) else argv
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=name_of)
