@@ -47,6 +47,9 @@ Each training flag has a role, which says what changing it does:
 KEYWORDS = '''\
 """The keywords of `samestep.train` and `samestep.sample`, for editors. Written by scripts/write_flags.py."""
 
+# fmt: off
+# ruff: noqa: E501
+
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypedDict

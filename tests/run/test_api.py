@@ -66,7 +66,10 @@ def test_texts_in_memory_train_as_their_file_does_and_the_run_resumes_and_audits
 
     run = samestep.train(iter(texts[:100]), val=texts[100:120], stop_after=2, out=tmp_path / "run", **flags)
     assert run["step"] == 2 and os.fspath(run) == str(tmp_path / "run")
-    assert train(run.folder, "--resume --ranks 1").bits == whole.bits
+    moved = run.folder.rename(tmp_path / "moved")  # the data goes with it
+    assert command("audit", moved, "--ranks 1").status == 0
+    assert train(moved, "--resume --ranks 1").bits == whole.bits
+    moved.rename(run.folder)
     assert command("audit", run.folder, "--ranks 1").status == 0
     assert samestep.weights_sha256(samestep.load(run)[0]) == whole.summary["weights_sha256"]
 

@@ -118,7 +118,8 @@ class Meaning:
         """`spell` writes a flag's name as the user must."""
         if not self.ours:
             return self.remark
-        return f"did you mean {spell(self.ours)}{f', {self.remark}' if self.remark else ''}?"
+        value = "" if "{}" in self.value else f" {self.value}"
+        return f"did you mean {spell(self.ours)}{value}{f', {self.remark}' if self.remark else ''}?"
 
 
 def trains(known: Collection[str]) -> bool:

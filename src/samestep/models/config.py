@@ -80,7 +80,7 @@ class ModelConfig:
     lora_targets: tuple[str, ...] | None = None
     """The linear layers to adapt, by the ends of their names, such as q_proj. Default: all but the head."""
     quantize: Literal["nf4", "none"] | None = None
-    """Keep the frozen linear layers of --lora in 4 bits, as QLoRA does. Default: as --init."""
+    """Keep the frozen linear layers of --lora in 4 bits, as QLoRA does. Default: none, or that of --init."""
     model: str | None = None
     """FILE.py:NAME, your own nn.Module or a function that makes one. It is called with vocab_size=."""
     model_args: tuple[str, ...] | None = field(default=None, metadata={"role": "recipe"})

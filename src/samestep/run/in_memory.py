@@ -5,6 +5,7 @@ import glob
 import hashlib
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -17,6 +18,7 @@ from samestep.report.metrics import finite
 from samestep.run.run_folder import CONFIG, check_out
 
 FOLDER = "data"
+_NAME = re.compile(r"(corpus|val)-[0-9a-f]{12}\.jsonl")
 
 
 def is_location(value: Any) -> bool:
@@ -30,6 +32,12 @@ def names_files(value: Any) -> bool:
     name = os.path.expanduser(value)
     is_glob = "*" in name and " " not in name and name.isprintable()
     return hub.is_dataset(value) or os.path.exists(name) or (is_glob and any(glob.iglob(name)))
+
+
+def found_in(run: Path, path: str) -> str:
+    """The run's own copy of a file that `SavedData` wrote, or any other path as it is."""
+    own = Path(os.path.abspath(run), FOLDER, os.path.basename(path))
+    return str(own) if _NAME.fullmatch(own.name) and own.is_file() else path
 
 
 class SavedData:

@@ -1,5 +1,8 @@
 """The keywords of `samestep.train` and `samestep.sample`, for editors. Written by scripts/write_flags.py."""
 
+# fmt: off
+# ruff: noqa: E501
+
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypedDict
@@ -90,7 +93,7 @@ class TrainFlags(TypedDict, total=False):
     lora_targets: str | Sequence[str] | None
     """The linear layers to adapt, by the ends of their names, such as q_proj. Default: all but the head."""
     quantize: Literal["nf4", "none"] | None
-    """Keep the frozen linear layers of --lora in 4 bits, as QLoRA does. Default: as --init."""
+    """Keep the frozen linear layers of --lora in 4 bits, as QLoRA does. Default: none, or that of --init."""
     model: Location | Callable[..., Any] | None
     """FILE.py:NAME, your own nn.Module or a function that makes one. It is called with vocab_size=."""
     model_args: Mapping[str, Any] | Sequence[str] | None

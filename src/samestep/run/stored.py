@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from samestep.data.decode import read_text
 from samestep.data.tokenizer import Tokenizer
 from samestep.errors import NewerFormat, UsageError
 from samestep.report.metrics import read_metrics, read_summary
+from samestep.run import in_memory
 from samestep.run.run_folder import CONFIG, TOKENIZER, holds_run
 
 # A config.toml without these is the user's own, or was cut short: `keep` is in the last section that every run has.
@@ -84,7 +86,7 @@ class StoredRun:
         if not self.exists:
             raise UsageError(f"{self.folder} is not a run folder")
         try:
-            return read_run_config(self.folder / CONFIG)
+            return self._with_own_data(read_run_config(self.folder / CONFIG))
         except NewerFormat:
             raise
         except UsageError as error:
@@ -93,7 +95,16 @@ class StoredRun:
                     f"{error}. No checkpoint has a copy; restore the file, or start again in another --out"
                 ) from error
             self.warn(f"{error}; using the copy in {self.newest.path}")
-            return read_run_config(self.newest.path / CONFIG)
+            return self._with_own_data(read_run_config(self.newest.path / CONFIG))
+
+    def _with_own_data(self, file: ConfigFile) -> ConfigFile:
+        """Data that was given in memory lies in the run's folder, and so moves with it."""
+        found = {
+            name: tuple(in_memory.found_in(self.folder, path) for path in file.settings[name])
+            for name in ("corpus", "val")
+            if name in file.settings
+        }
+        return replace(file, settings=file.settings | found)
 
     @cached_property
     def config_if_any(self) -> ConfigFile:
