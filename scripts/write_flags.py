@@ -48,7 +48,7 @@ KEYWORDS = '''\
 """The keywords of `samestep.train` and `samestep.sample`, for editors. Written by scripts/write_flags.py."""
 
 # fmt: off
-# ruff: noqa: E501
+# ruff: noqa: E501, RUF100
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
