@@ -11,6 +11,7 @@ import transformers
 from helpers import command, train
 from models.support import END, PIRATE, conversations, load, loss_on_replies, publish_chat
 from safetensors.torch import load_file, save_file
+from stepper.support import on
 
 import samestep
 from samestep.config.request import Request
@@ -153,6 +154,31 @@ def test_the_backward_pass_keeps_no_dequantized_matrix(ops):
     assert [each.nbytes for each in kept] == [96 * 80 * 9 // 16]
     y.sum().backward()
     torch.testing.assert_close(x.grad[0], nf4.dequantize(matrix).sum(0), atol=0.02, rtol=0)
+
+
+def test_the_stepper_resumes_a_model_of_bitsandbytes_on_the_same_base_only(packed, tmp_path):
+    def steps(folder, stop, base=packed):
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_pretrained(base, device_map="cpu")
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2)).train()
+        optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 0.01)
+        stepper = samestep.Stepper(model, torch.randint(400, (12, 6)), batch=4, micro_batch=2)
+        start = stepper.resume(folder, optimizer)
+        for step in range(start, stop):
+            stepper.backward(lambda ids: (model(ids, labels=ids).loss * len(ids), len(ids)), step)
+            optimizer.step()
+        stepper.save(folder, optimizer)
+        return start, samestep.weights_sha256(model)
+
+    [(_, straight)] = on(1, steps, tmp_path / "straight", 3)
+    on(2, steps, tmp_path / "stopped", 2)
+    assert on(1, steps, tmp_path / "stopped", 3) == [(2, straight)]
+
+    other = shutil.copytree(packed, tmp_path / "other")
+    tensors, key = load_file(other / "model.safetensors"), "model.layers.1.mlp.up_proj.weight.nested_absmax"
+    save_file(tensors | {key: 2 * tensors[key]}, other / "model.safetensors")
+    with pytest.raises(UsageError, match="nested_absmax is not what that run had"):
+        on(1, steps, tmp_path / "stopped", 4, other)
 
 
 def test_refusals(packed, tmp_path, monkeypatch):

@@ -138,7 +138,9 @@ class Checkpoints:
             replicas += [Replica(name, "whole", rank, seed_of(text)) for name, text in plain.items()]
             if self.sharding:
                 replicas += replicas_of_weights(self.sharding.engine.weights)
-        spoilt = next((name for name, each in self.model.named_parameters() if each.isnan().any()), None)
+        # bitsandbytes may keep 4-bit codes in a tensor of floats, where any pattern of bits occurs.
+        numbers = [pair for pair in self.model.named_parameters() if not hasattr(pair[1], "quant_state")]
+        spoilt = next((name for name, each in numbers if each.isnan().any()), None)
         return Health(replicas, spoilt)
 
     def _claim(self, folder: Path, step: int) -> None:
@@ -193,7 +195,7 @@ class Checkpoints:
         weights: Any = OrderedDict(unpack(saved["states"][0], tensors, noise.CPU))
         # Without their versions, modules would take the state for that of an old torch, and convert it.
         weights._metadata = getattr(self.model.state_dict(), "_metadata", None)
-        self.model.load_state_dict(weights, strict=not self.sharding)
+        self._load_model(weights, manifest.path)
         for each, packed in zip(objects, saved["states"][1:], strict=True):
             state = unpack(packed, tensors, device)
             try:
@@ -206,6 +208,24 @@ class Checkpoints:
             if isinstance(each, torch.optim.Optimizer) and not hasattr(each, "consolidate_state_dict"):
                 _undo_casts(each, state)
         noise.set_state(device, unpack(saved["generators"], tensors, device))
+
+    def _load_model(self, weights: Mapping[str, Any], where: Path) -> None:
+        """A module may save what it does not load, as a 4-bit layer does its scales. It must have that already."""
+        missing, left = self.model.load_state_dict(weights, strict=False)
+        if self.sharding:  # whose parameters are loaded apart
+            missing = []
+        now = self.model.state_dict() if left else {}
+        if odd := [*missing, *(name for name in left if not _is_same(weights[name], now.get(name)))]:
+            raise UsageError(
+                f"cannot resume {where}: {odd[0]} is not what that run had, and the model cannot load it. "
+                "Build the model as the saved run did, from the same frozen weights"
+            )
+
+
+def _is_same(saved: Any, now: Any) -> bool:
+    if isinstance(saved, Tensor) and isinstance(now, Tensor):
+        return digest([saved]) == digest([now])
+    return type(saved) is type(now) and saved == now
 
 
 def _identity(checkpoint: Path) -> tuple[int, str]:

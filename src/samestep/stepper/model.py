@@ -48,6 +48,13 @@ def device_of(model: Any) -> torch.device:
     return devices.pop()
 
 
+def keep_4_bit_scales(model: nn.Module) -> None:
+    """On some CPUs bitsandbytes rounds a layer's scales for good at its first use in eval mode. Ranks would part."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+
+
 def state_of(model: nn.Module | Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Parameters and persistent buffers. A tied tensor has only its first name."""
     first: dict[int, tuple[str, Tensor]] = {}

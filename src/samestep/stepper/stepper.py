@@ -23,7 +23,7 @@ from samestep.objectives.function import FunctionObjective, Samples, means_of
 from samestep.stepper.checkpoints import Checkpoints
 from samestep.stepper.feed import Feed, MicroBatches, fetch, length_of
 from samestep.stepper.gradients import Gradients
-from samestep.stepper.model import device_of, shapes_of, state_of, trainable
+from samestep.stepper.model import device_of, keep_4_bit_scales, shapes_of, state_of, trainable
 from samestep.stepper.order import LastBatch, Order
 from samestep.stepper.ranks import compare_ranks, join, require_same_call, warn, whole_number
 from samestep.stepper.rehearsal import TRIALS, Rehearsals
@@ -103,6 +103,7 @@ class Stepper:
         order = Order(length_of(data), batch, micro_batch, seed, sampler, last_batch)
         source, recipe = MicroBatches(data, collate or default_collate, seed), order.recipe
         mesh = join(device_of(model), self._threads, timeout)
+        keep_4_bit_scales(model)
         self._model, self._order, self._mesh = model, order, mesh
         # Not a method: a cycle would keep a dropped Stepper's buffers and its folder's lock.
         self._warn = functools.partial(warn, mesh)
