@@ -1,4 +1,4 @@
-"""The drop-ins for transformers' Trainer and TRL's SFTTrainer."""
+"""The drop-ins for transformers' Trainer and TRL's SFTTrainer and DPOTrainer."""
 
 import os
 import runpy
@@ -19,7 +19,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 
 from samestep import RunError, UsageError, weights_sha256
 from samestep.transformers import Trainer
-from samestep.trl import SFTTrainer
+from samestep.trl import DPOTrainer, SFTTrainer
 
 TIMINGS = ("runtime", "per_second", "preparation_time", "flos")
 
@@ -167,10 +167,14 @@ def test_predictions_come_in_order(tmp_path):
     assert in_a_group(2, predict, Trainer, batch=16) == in_a_group(1, predict, transformers.Trainer)
 
 
-def fine_tune(out, kind=SFTTrainer, dropout=0.1, resume=None, **options):
+def numbers_tokenizer():
     words = Tokenizer(models.WordLevel({str(number): number for number in range(32)}, "0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="0")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="0")
+
+
+def fine_tune(out, kind=SFTTrainer, dropout=0.1, resume=None, **options):
+    tokenizer = numbers_tokenizer()
     texts = [
         {"text": " ".join(map(str, row["labels"][row["labels"] > 1].tolist())) + " 2 "} for row in rows(38)
     ]
@@ -191,6 +195,61 @@ def test_trl(tmp_path):
     assert_close(
         *([row | {"epoch": 0} for row in log] for log in (ours, stock))
     )  # it counts in micro-batches
+
+
+def prefer(out, kind=DPOTrainer, way="full", resume=None, reference=llama, **options):
+    """With a batch of 8, an epoch of 20 pairs ends in a step of 4."""
+    texts = [" ".join(map(str, [2, *row["labels"][row["labels"] > 1].tolist(), ""])) for row in rows(60)]
+    data = datasets.Dataset.from_dict({"prompt": texts[:20], "chosen": texts[20:40], "rejected": texts[40:]})
+    given = {
+        "full": lambda: {"model": llama(0.1), "ref_model": reference(0.1)},
+        "new adapter": lambda: {"model": llama(0.1), "peft_config": peft.LoraConfig(task_type="CAUSAL_LM")},
+        "own adapter": lambda: {"model": lora(0.1)},
+    }[way]() | ({"batch": 8} if kind is DPOTrainer else {})
+    args = arguments(out, trl.DPOConfig, **{"per_device_train_batch_size": 2, "eval_steps": 3} | options)
+    trainer = kind(
+        args=args,
+        train_dataset=data,
+        eval_dataset=data.take(7),
+        processing_class=numbers_tokenizer(),
+        **given,
+    )
+    trainer.train(resume and str(resume))
+    return outcome(trainer)
+
+
+@pytest.mark.parametrize(
+    "options", [{"disable_dropout": False, "precompute_ref_log_probs": True}, {"way": "own adapter"}]
+)
+def test_dpo_has_one_hash_and_one_log_on_any_ranks_and_across_a_resume(tmp_path, options):
+    expected = in_a_group(1, prefer, tmp_path / "1", **options)
+    assert in_a_group(3, prefer, tmp_path / "3", **options) == expected
+    resumed = in_a_group(2, prefer, tmp_path / "2", resume=tmp_path / "3/checkpoint-4", **options)
+    assert resumed[0] == expected[0]
+
+
+@pytest.mark.parametrize("options", [{}, {"way": "new adapter", "precompute_ref_log_probs": True}])
+def test_dpo_follows_the_stock_trainer(tmp_path, options):
+    stock = in_a_group(1, prefer, tmp_path, trl.DPOTrainer, gradient_accumulation_steps=4, **options)[1]
+    ours = in_a_group(2, prefer, tmp_path, **options)[1]
+    assert {"rewards/margins", "rewards/accuracies", "logps/chosen"} < ours[0].keys()
+    assert abs(ours[-2]["rewards/margins"]) > 1e-3 and len(ours) == len(stock) == 8
+    for mine, theirs in zip(ours, stock, strict=True):  # it counts epochs in micro-batches
+        assert mine | {"epoch": 0} == pytest.approx(theirs | {"epoch": 0}, rel=1e-4, abs=1e-5)
+
+
+def test_dpo_refuses_a_reference_that_moves(tmp_path):
+    def by_rank(dropout):
+        (model := llama(dropout)).lm_head.weight.data += 1 + int(os.environ["RANK"])
+        return model
+
+    with pytest.raises(UsageError, match="sync_ref_model: no checkpoint holds"):
+        in_a_group(1, prefer, tmp_path, sync_ref_model=True)
+    with pytest.raises(UsageError, match="ref_model differs between ranks"):
+        in_a_group(2, prefer, tmp_path, reference=by_rank)
+    in_a_group(1, prefer, tmp_path, max_steps=2)
+    with pytest.raises(UsageError, match="the hash of the reference model was"):
+        in_a_group(1, prefer, tmp_path, reference=by_rank, resume=tmp_path / "checkpoint-2")
 
 
 @pytest.mark.parametrize(

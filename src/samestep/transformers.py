@@ -23,6 +23,7 @@ from samestep.errors import UsageError
 from samestep.mesh.mesh import Mesh
 from samestep.stepper.dropin import LoaderStepper, from_rank, require_private_names, with_frozen
 from samestep.stepper.feed import fetch
+from samestep.stepper.model import keep_4_bit_scales
 from samestep.stepper.ranks import join, whole_number
 from samestep.upgrade import stepper as upgrade
 
@@ -65,6 +66,10 @@ def _refusals(args: Any) -> dict[str, tuple[Any, str]]:
             "each rank would save when its own signal came",
         ),
         "activation_offloading": (getattr(args, "activation_offloading", False), "it owns the backward pass"),
+        "sync_ref_model": (
+            getattr(args, "sync_ref_model", False),
+            "no checkpoint holds the reference model, so a resumed run would have another",
+        ),
         f"optim={optimizer}": (
             "lomo" in optimizer or "layerwise" in optimizer,
             "it updates weights during the backward pass, before the gradients have been added",
@@ -73,7 +78,7 @@ def _refusals(args: Any) -> dict[str, tuple[Any, str]]:
 
 
 @contextlib.contextmanager
-def _alone() -> Iterator[None]:
+def alone() -> Iterator[None]:
     """Make Accelerate act as in a single process: no DDP, no sharded loader, no gather, no scaling by ranks."""
     one = {"distributed_type": DistributedType.NO, "num_processes": 1}
     states = PartialState._shared_state, AcceleratorState._shared_state
@@ -148,11 +153,12 @@ class Trainer(transformers.Trainer):
                 "samestep's Trainer cannot be exact under Accelerate's FSDP or DeepSpeed launchers"
             )
         accelerator.dataloader_config.dispatch_batches = False
-        accelerator.prepare_model = _alone()(accelerator.prepare_model)
-        accelerator.prepare_data_loader = _alone()(accelerator.prepare_data_loader)
+        accelerator.prepare_model = alone()(accelerator.prepare_model)
+        accelerator.prepare_data_loader = alone()(accelerator.prepare_data_loader)
 
     def _mesh(self) -> Mesh:
         mesh = join(torch.empty(0, device=self.args.device).device, self.threads, self.args.ddp_timeout)
+        keep_4_bit_scales(self.model)  # type: ignore[arg-type]
         if mesh.size != self.args.world_size:
             raise UsageError(
                 f"the job has {mesh.size} ranks, but the Trainer counts {self.args.world_size}. "
@@ -189,6 +195,7 @@ class Trainer(transformers.Trainer):
             timeout=self.args.ddp_timeout,
         )
         self._record = stepper.record() | {"groups_by_micro_batch": self._groups_by_micro_batch}
+        self._record["recipe"] = self._record["recipe"] | self._own_recipe(stepper.mesh)
         if checkpoint:
             stepper.require_same_run(saved, self._record, checkpoint, self.allow_changed_data)
         tick = {getattr(self.model, "main_input_name", "input_ids"): torch.zeros(0)}
@@ -208,6 +215,10 @@ class Trainer(transformers.Trainer):
             return output
         finally:
             self._stepper = None
+
+    def _own_recipe(self, mesh: Mesh) -> dict[str, str]:
+        """Collective: what a resumed run must have as before, beside the Stepper's recipe and the frozen weights."""
+        return {}
 
     def _whole_step(self, training_step: Any, model: nn.Module, *clock: Any) -> Tensor:
         """Run `training_step` on this rank's micro-batches, and leave the whole batch's gradients."""
@@ -231,7 +242,7 @@ class Trainer(transformers.Trainer):
 
         with (
             self._joining_metrics(self._stepper.mesh),
-            _alone(),
+            alone(),
             patch.object(self.accelerator, "backward", lambda loss, **options: losses.append(loss)),
         ):
             loss = self._stepper.backward(summed_loss, step)
@@ -283,7 +294,7 @@ class Trainer(transformers.Trainer):
             return from_rank(mesh, index % mesh.size, mine)
 
         with (
-            _alone(),
+            alone(),
             noise.undisturbed(mesh.device),
             patch.multiple(self, prediction_step=take_turns, preprocess_logits_for_metrics=None),
         ):
@@ -303,7 +314,7 @@ class Trainer(transformers.Trainer):
     def _save_rng_state(self, output_dir: str) -> None:
         """One state for any number of ranks: between steps, all ranks' generators are alike."""
         if self.args.should_save:
-            with _alone():
+            with alone():
                 super()._save_rng_state(output_dir)
             if self._stepper:
                 files.write_text(
@@ -312,7 +323,7 @@ class Trainer(transformers.Trainer):
                 )
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        with _alone():
+        with alone():
             super()._load_rng_state(checkpoint)
 
 
