@@ -31,6 +31,7 @@ def python(*args):
     [
         ("classifier", 20, lambda accuracy: accuracy > 0.7),  # by chance, 0.25
         ("transformers_model", 10, lambda loss: loss < 3),  # by chance, 4.85
+        ("distill", 40, lambda accuracy: accuracy > 0.6),  # by chance, 0.1
         ("custom_rule", 60, lambda error: error < 0.1),  # by chance, 0.25
     ],
 )
