@@ -197,14 +197,17 @@ def test_trl(tmp_path):
     )  # it counts in micro-batches
 
 
-def prefer(out, kind=DPOTrainer, way="full", resume=None, reference=llama, **options):
+def prefer(out, kind=DPOTrainer, way="full", dropout=0.1, resume=None, reference=llama, **options):
     """With a batch of 8, an epoch of 20 pairs ends in a step of 4."""
     texts = [" ".join(map(str, [2, *row["labels"][row["labels"] > 1].tolist(), ""])) for row in rows(60)]
     data = datasets.Dataset.from_dict({"prompt": texts[:20], "chosen": texts[20:40], "rejected": texts[40:]})
     given = {
-        "full": lambda: {"model": llama(0.1), "ref_model": reference(0.1)},
-        "new adapter": lambda: {"model": llama(0.1), "peft_config": peft.LoraConfig(task_type="CAUSAL_LM")},
-        "own adapter": lambda: {"model": lora(0.1)},
+        "full": lambda: {"model": llama(dropout), "ref_model": reference(dropout)},
+        "new adapter": lambda: {
+            "model": llama(dropout),
+            "peft_config": peft.LoraConfig(task_type="CAUSAL_LM"),
+        },
+        "own adapter": lambda: {"model": lora(dropout)},
     }[way]() | ({"batch": 8} if kind is DPOTrainer else {})
     args = arguments(out, trl.DPOConfig, **{"per_device_train_batch_size": 2, "eval_steps": 3} | options)
     trainer = kind(
@@ -230,6 +233,7 @@ def test_dpo_has_one_hash_and_one_log_on_any_ranks_and_across_a_resume(tmp_path,
 
 @pytest.mark.parametrize("options", [{}, {"way": "new adapter", "precompute_ref_log_probs": True}])
 def test_dpo_follows_the_stock_trainer(tmp_path, options):
+    options = options | {"dropout": 0.0, "save_strategy": "no"}
     stock = in_a_group(1, prefer, tmp_path, trl.DPOTrainer, gradient_accumulation_steps=4, **options)[1]
     ours = in_a_group(2, prefer, tmp_path, **options)[1]
     assert {"rewards/margins", "rewards/accuracies", "logps/chosen"} < ours[0].keys()
