@@ -55,9 +55,7 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):
     """A `trl.DPOTrainer` that takes `batch=`, in pairs, as `samestep.transformers.Trainer` does."""
 
     def _own_recipe(self, mesh: Mesh) -> dict[str, str]:
-        if (
-            self.ref_model is None
-        ):  # the reference is among the frozen weights, or its log-probs among the samples
+        if self.ref_model is None:  # it is among the frozen weights, or its log-probs among the samples
             return {}
         first, *others = mesh.world.gather_json(weights_sha256(self.ref_model)[:16])
         if any(other != first for other in others):

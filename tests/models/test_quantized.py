@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 
+import bitsandbytes.functional
 import peft
 import pytest
 import torch
@@ -141,6 +142,16 @@ def test_published_models_in_nf4_are_read_as_transformers_reads_them(family, opt
     assert saved.spec.quantized
     assert_same(saved.build(), theirs)
     assert_same(saved.merged().build(), theirs)
+
+
+def test_quantizing_gives_the_values_of_bitsandbytes():
+    matrix = torch.randn(701, 101, generator=torch.Generator().manual_seed(0))
+    midpoints = (nf4.levels()[1:] + nf4.levels()[:-1]) / 2
+    matrix[:2] = 0
+    matrix[0, :46] = torch.cat([torch.ones(1), *(midpoints.nextafter(midpoints + way) for way in (-1, 0, 1))])
+    theirs = bitsandbytes.functional.quantize_4bit(matrix.flatten().repeat(2), blocksize=64, quant_type="nf4")
+    ours = nf4.dequantize(nf4.quantize(matrix.repeat(2, 1)))
+    assert torch.equal(ours.flatten(), bitsandbytes.functional.dequantize_4bit(*theirs))
 
 
 @pytest.mark.parametrize("ops", [Ops(), CpuOps(), PortableOps(), "compiled"])

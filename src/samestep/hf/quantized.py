@@ -48,7 +48,7 @@ class StoredMatrix:
                 state = library.QuantState.from_dict(parts, torch.device("cpu"))
                 codes, scales = file.tensor(key).view(-1).view(torch.uint8), state.absmax
                 size, blocks = state.shape.numel(), -(-state.shape.numel() // nf4.BLOCK)
-                if state.blocksize % nf4.BLOCK or not torch.equal(state.code, _levels()):
+                if state.blocksize % nf4.BLOCK or not torch.equal(state.code, nf4.levels()):
                     raise ValueError(f"its levels are not NF4's, in blocks of a multiple of {nf4.BLOCK}")
                 if 2 * len(codes) < size or len(scales) != -(-size // state.blocksize):
                     raise ValueError(f"its codes and scales do not fit the shape {list(state.shape)}")
@@ -73,10 +73,6 @@ def take_matrices(places: dict[str, Place]) -> dict[str, StoredMatrix]:
     return found
 
 
-def _levels() -> Tensor:
-    return nf4.bitsandbytes().get_4bit_type("nf4", device="cpu")
-
-
 def stored_tensors(key: str, matrix: nf4.Packed, dtype: torch.dtype) -> dict[str, Tensor]:
     """What a file holds of a matrix, in the order of the keys. `dtype` is that of the model's other tensors."""
     (codes, scales), shape = nf4.split(matrix.data), [matrix.outputs, matrix.inputs]
@@ -86,7 +82,7 @@ def stored_tensors(key: str, matrix: nf4.Packed, dtype: torch.dtype) -> dict[str
     return {
         key: codes[: -(-matrix.outputs * matrix.inputs // 2), None],
         f"{key}.absmax": scales,
-        f"{key}.quant_map": _levels(),
+        f"{key}.quant_map": nf4.levels(),
         f"{key}.{STATE}": torch.tensor([*text], dtype=torch.uint8),
     }
 

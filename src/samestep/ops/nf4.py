@@ -8,6 +8,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,7 +17,7 @@ from samestep.errors import UsageError
 
 BLOCK = 64
 CODE_BYTES, BLOCK_BYTES = BLOCK // 2, BLOCK // 2 + 4
-AT_ONCE = 1 << 20  # weights that are quantized together, since bitsandbytes makes several copies of them
+BLOCKS_AT_ONCE = 1024  # that are quantized together, and stay in cache
 
 
 class Packed(NamedTuple):
@@ -55,14 +56,26 @@ def split(data: Tensor) -> tuple[Tensor, Tensor]:
     return data[:edge], data[edge:].view(torch.float32)
 
 
+def levels() -> Tensor:
+    """The 16 of them, which rise from -1 to 1."""
+    return bitsandbytes().get_4bit_type("nf4", device="cpu")
+
+
 def quantize(matrix: Tensor) -> Packed:
-    """As `transformers` does when it loads a model in NF4, without double quantization."""
-    pieces = [
-        bitsandbytes().quantize_4bit(piece, blocksize=BLOCK, quant_type="nf4")
-        for piece in matrix.reshape(-1).split(AT_ONCE)
-    ]
-    codes = torch.cat([codes.view(-1) for codes, _ in pieces])
-    return Packed(join(codes, torch.cat([state.absmax for _, state in pieces])), *matrix.shape)
+    """Round each weight to its nearest level, as `transformers` does when it loads a model in NF4.
+
+    Every start of a run does this again. So it is ours, where no new version of bitsandbytes can move a bit.
+    """
+    flat, known = matrix.reshape(-1), levels().numpy()
+    blocks = (F.pad(flat, (0, -len(flat) % BLOCK)) if len(flat) % BLOCK else flat).view(-1, BLOCK)
+    midpoints, codes, scales = (known[:-1] + known[1:]) / 2, [], []
+    for some in map(Tensor.numpy, blocks.split(BLOCKS_AT_ONCE)):  # NumPy's comparisons are the faster
+        scales.append(np.abs(some).max(1))
+        scaled = (some * (1 / np.maximum(scales[-1], np.float32(1e-38)))[:, None]).reshape(-1)
+        below = sum((scaled > midpoint).view(np.uint8) for midpoint in midpoints)
+        codes.append(below[::2] * np.uint8(16) + below[1::2])
+    data = join(*(torch.from_numpy(np.concatenate(each)) for each in (codes, scales)))
+    return Packed(data, *matrix.shape)
 
 
 def dequantize(matrix: Packed) -> Tensor:
