@@ -53,7 +53,7 @@ class Projection(Weight):
 
 
 def _products(ops: Ops, x: Tensor, layers: Sequence[Projection]) -> Tensor:
-    packed = [matrix for layer in layers if (matrix := layer.packed)]
+    packed = [layer.packed for layer in layers if layer.packed is not None]
     if not packed:
         return ops.linear(x, *(layer.weight for layer in layers))
     if len(packed) == len(layers):
