@@ -167,6 +167,13 @@ def test_the_backward_pass_keeps_no_dequantized_matrix(ops):
     torch.testing.assert_close(x.grad[0], nf4.dequantize(matrix).sum(0), atol=0.02, rtol=0)
 
 
+def test_a_block_compiles_as_one_graph(packed):
+    model = find_model(str(packed)).build()
+    expected, block = model(IDS), model.model.layers[0]
+    block.forward = torch.compile(block.forward, backend="eager", fullgraph=True)
+    assert torch.equal(model(IDS), expected)
+
+
 def test_the_stepper_resumes_a_model_of_bitsandbytes_on_the_same_base_only(packed, tmp_path):
     def steps(folder, stop, base=packed):
         torch.manual_seed(0)

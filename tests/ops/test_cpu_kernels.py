@@ -50,7 +50,7 @@ def test_under_address_sanitizer_and_with_the_same_bits_on_three_threads():
         pytest.skip("libasan is not installed")
     variables = {
         "CXX": "g++",
-        "LD_PRELOAD": runtime,
+        "LD_PRELOAD": f"{runtime} libstdc++.so.6",  # or the sanitizer fails at an exception within torch
         "ASAN_OPTIONS": "detect_leaks=0",
         "OMP_WAIT_POLICY": "passive",
     }
