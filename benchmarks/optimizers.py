@@ -30,7 +30,7 @@ def tensors(dim: int) -> list[Shard]:
 
 def sharded(mesh: Mesh, dim: int, optimizer: str) -> tuple[Update, torch.Tensor]:
     partition = Partition(tensors(dim), mesh.size, zero=True)
-    config = OptimConfig(optimizer, clip=0).resolved(100, dim, False)
+    config = OptimConfig(optimizer, clip=0).resolved(100, dim)
     master = torch.randn(partition.updated_numel(mesh.rank))
     return Update(config, HeldWeights(mesh, partition, CpuOps(), master, master)), master
 

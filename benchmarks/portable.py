@@ -94,7 +94,7 @@ def loss(corpus: Path, preset: str, seed: int) -> None:
         for name, trainer in zip(("portable", "fp32"), trainers, strict=True):
             for _ in range(flags["steps"]):
                 trainer.step()
-            losses.append(trainer.evaluate()[0])
+            losses.append(trainer.evaluate()["val_loss"])
             print(f"{preset} {name:10}{losses[-1]:.4f}", flush=True)
     print(f"{preset} difference {losses[0] - losses[1]:+.4f}")
 

@@ -162,7 +162,7 @@ def test_validation_counts_each_window_once(corpus, monkeypatch, windows):
     def validate(trainer):
         counted = []
         trainer.model.model.norm.register_forward_pre_hook(lambda _, x: counted.append(len(x[0]) // 16))
-        return trainer.evaluate()[0], sum(counted)
+        return trainer.evaluate()["val_loss"], sum(counted)
 
     results = [on_ranks(ranks, spec, validate) for ranks in (1, 2, 4)]
     assert [sum(count for _, count in result) for result in results] == [windows] * 3
@@ -176,7 +176,7 @@ def test_validation_counts_each_window_once(corpus, monkeypatch, windows):
 
 def test_schedules():
     def rates(steps=100, **flags):
-        config = OptimConfig(max_lr=1.0, **flags).resolved(steps, 128, False)
+        config = OptimConfig(max_lr=1.0, **flags).resolved(steps, 128)
         return [learning_rate(config, step, steps) for step in range(1, steps + 1)]
 
     cosine = rates(105)

@@ -116,7 +116,7 @@ def run_branching(zero, shared_memory=True, prepare=lambda model: None):
         sharded = ShardedModule(model, mesh, torch.float32, zero)
         sharded.fill(lambda tensor: first_value(tensor.name, tensor.full_shape))
         result = prepare(model)
-        optimizer = OptimConfig("sgd", wd=0, clip=0).resolved(2, 40, False)
+        optimizer = OptimConfig("sgd", wd=0, clip=0).resolved(2, 40)
         settings = {"optimizer": optimizer, "seed": 0}
         engine = Engine(
             sharded, Backprop(model), TokenBatches(Random(), Random.batch, 1), ops=Ops(), **settings

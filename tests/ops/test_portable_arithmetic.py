@@ -258,7 +258,7 @@ OPTIMIZERS = pytest.mark.parametrize(
 
 @OPTIMIZERS
 def test_the_update_is_the_definition(flags):
-    config = OptimConfig(**flags).resolved(10, 16, False)
+    config = OptimConfig(**flags).resolved(10, 16)
     weights = {
         "tall": awkward(),
         "wide": drawn(3, 5),
@@ -285,7 +285,7 @@ def test_the_update_is_the_definition(flags):
 @OPTIMIZERS
 def test_the_update_is_near_the_reference(flags):
     config, weights = (
-        OptimConfig(**flags).resolved(10, 16, False),
+        OptimConfig(**flags).resolved(10, 16),
         {"matrix": drawn(70, 30), "gain": drawn(9)},
     )
     steps = [updater(ops, config, weights) for ops in (OPS, Ops())]

@@ -26,7 +26,7 @@ class Sharded:
         self.mesh, self.partition = mesh, Partition(tensors, mesh.dp.size, mesh.tp.size, zero=True)
         self.weights = Weights(mesh, self.partition, dtype)
         self.weights.fill(lambda tensor: weight_of(tensor.name))
-        config = OptimConfig(**{"clip": 0} | settings).resolved(10, 128, False)
+        config = OptimConfig(**{"clip": 0} | settings).resolved(10, 128)
         held = HeldWeights(mesh, self.partition, CpuOps(), self.weights.master, self.weights.rounded)
         self.update = Update(config, held)
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from samestep.data.micro_batches import IGNORE
 from samestep.mesh.mesh import Mesh
-from samestep.run.validation import mean_loss
+from samestep.run.validation import means, measure_by
 
 
 class Replies:
@@ -35,5 +35,5 @@ class IdsAsLosses:
 @pytest.mark.parametrize("limit", [0, 2])
 def test_sources_weigh_by_their_targets_and_not_by_their_rows(limit):
     sources = [Replies(rows=6, targets=1, loss=2), Replies(rows=4, targets=9, loss=16)]
-    mean, each = mean_loss(IdsAsLosses(), Mesh(), sources, rows=4, limit=limit)
+    mean, each, _ = means(measure_by(IdsAsLosses(), Mesh(), rows=4), sources, limit)
     assert each == [2, 16] and mean == pytest.approx((6 * 2 + 36 * 16) / 42)

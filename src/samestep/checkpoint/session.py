@@ -127,5 +127,5 @@ def load_engine(engine: Engine, manifest: Manifest, updates: Mapping[str, int]) 
     if update.config.optimizer == "sgd" and all(kind != "momentum" for kind, _, _ in manifest.index()):
         mine.pop("momentum", None)  # a branch has turned it on, so it starts at zero
     engine.mesh.world.together(lambda: store.load(manifest, mine))
-    engine.weights.publish()
+    engine.publish()
     engine.update.counts = [updates[tensor.name] for tensor in tensors]

@@ -36,6 +36,8 @@ class Options:
     """Where the run's first weights are on this machine."""
     model: str | None = None
     """FILE.py:NAME, for a run that was trained with --model. A stored run never runs code by itself."""
+    reward: tuple[str, ...] | None = None
+    """FILE.py:NAME, for a run that was trained with --reward."""
     ranks: int | None = None
     """Processes in all. Default: one for each GPU or core that a step can keep busy."""
     tp: int | None = None

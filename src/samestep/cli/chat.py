@@ -59,6 +59,7 @@ def main(argv: Sequence[str]) -> int:
     options = parse(Options, argv, "chat")
     console.require_text(options.system or "", "--system")
     from samestep.checkpoint import hf_files
+    from samestep.generate.prompts import Ending
     from samestep.generate.text import TextGenerator, until
     from samestep.hf.locate import tokenizer_of
 
@@ -68,7 +69,7 @@ def main(argv: Sequence[str]) -> int:
     )
     writer = TextGenerator(saved, options.device, console.warn, options.ops)
     writer.claim_process()
-    writer.stops.add(template.end_of_turn_id)
+    writer.stops = Ending(writer.stops).in_template(template).stops
     system = [{"role": "system", "content": options.system}] if options.system else []
     room = writer.spec.seq - min(options.sampling.tokens, writer.spec.seq // 2)
     history: list[dict[str, str]] = []

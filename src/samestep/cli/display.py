@@ -5,7 +5,7 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from samestep.cli import console
@@ -14,6 +14,7 @@ from samestep.errors import count_of
 from samestep.mesh import hardware, limits
 from samestep.mesh.rendezvous import current_job
 from samestep.mesh.tree import split_evenly
+from samestep.objectives.rewards import target_of
 from samestep.run import assemble
 from samestep.run.listener import Listener
 from samestep.run.memory import estimate, shortage
@@ -84,6 +85,7 @@ def show_spec(spec: RunSpec, memory: bool) -> None:
         if ids := sorted({index for rows in model.lora.tokens.values() for index in rows}):
             tokens = " ".join(spec.corpus.tokenizer.decode([index]) for index in ids)
             _line("", f"among them the rows of {tokens}, which the base has not learnt")
+    _show_objective(spec)
     precision = "bf16" if config.kernels.bf16 else "fp32"
     update = f"{config.update.optimizer} at {config.update.max_lr:g}"
     _line("recipe", f"{count_of(config.step.steps, 'step')}, {update}, {precision}, seed {config.step.seed}")
@@ -92,12 +94,28 @@ def show_spec(spec: RunSpec, memory: bool) -> None:
         _show_memory(spec)
 
 
+def _show_objective(spec: RunSpec) -> None:
+    tuning, seq = spec.config.tuning, spec.config.model.seq
+    if tuning.objective == "dpo":
+        _line("objective", f"dpo with beta {tuning.dpo_beta:g}, against the first weights")
+    elif tuning.objective == "grpo" and isinstance(spec.corpus, ChatCorpus):
+        length = f"up to {count_of(tuning.max_new_tokens, 'token')}"
+        if spec.corpus.lengths.max() + 1 + tuning.max_new_tokens > seq:
+            length += f" or the end of the context of {seq:,}"
+        kl = f", kl {tuning.kl:g}" if tuning.kl else ""
+        drawn = (
+            f"{tuning.generations} completions a prompt, of {length}, at temperature {tuning.temperature:g}"
+        )
+        _line("objective", f"grpo: {drawn}{kl}")
+        _line("reward", " + ".join(map(target_of, spec.reward_code)))
+
+
 def _show_layout(spec: RunSpec) -> None:
     layout, sequences = spec.config.layout, spec.config.step.sequences
     split = f"{count_of(spec.micro_batches, 'micro-batch')} of {spec.micro_batch}"
     if last := sequences % spec.micro_batch:
         split += f" (the last of {last})"
-    _line("step", f"{count_of(sequences, 'sequence')} as {split}")
+    _line("step", f"{count_of(sequences, spec.config.tuning.counted)} as {split}")
 
     dp, text = spec.ranks // layout.tp, f"{count_of(spec.ranks, 'rank')} on {spec.device}"
     if layout.tp > 1:
@@ -154,6 +172,14 @@ def _idle_advice(spec: RunSpec, dp: int) -> str | None:
     return None
 
 
+def _figures(row: Mapping[str, Any], names: Sequence[str]) -> str:
+    return "  ".join(f"{name} {row[name]:.{1 if 'length' in name else 4}f}" for name in names if name in row)
+
+
+def _validation(row: Mapping[str, Any]) -> str:
+    return _figures(row, ["val_reward"] if "val_reward" in row else ["val_loss", "val_accuracy"])
+
+
 class Progress(Listener):
     """A bar on a terminal, and plain lines elsewhere."""
 
@@ -194,6 +220,8 @@ class Progress(Listener):
 
     def stepped(self, row: Mapping[str, Any]) -> None:
         step = row["step"]
+        if not step:
+            return console.say(f"step {step:>{len(str(self._steps))}}/{self._steps}  {_validation(row)}")
         if "tokens_per_second" not in row:
             return console.say(
                 f"step {step:>{len(str(self._steps))}}/{self._steps}  left out by --skip-steps"
@@ -201,14 +229,15 @@ class Progress(Listener):
         self._rows += 1
         weight = max(0.05, 1 / max(1, self._rows - 2))  # forget the first steps, which warm up
         self._seconds_a_token += weight * (1 / row["tokens_per_second"] - self._seconds_a_token)
-        status = f"loss {row['loss']:.4f}  {1 / self._seconds_a_token:,.0f} tokens/s"
+        shown = ("reward", "completion_length") if "reward" in row else ("loss", "margin", "accuracy")
+        status = f"{_figures(row, shown)}  {1 / self._seconds_a_token:,.0f} tokens/s"
         if self._bar:
             self._bar.update(self._task, completed=step, description=status)
         if "val_loss" in row or (self._every and (step % self._every == 0 or step == self._first + 1)):
             left = round((time.monotonic() - self._began) / (step - self._first) * (self._last - step))
             extras = [f"{name} {row[name]:.3g}" for name in ("lr", "mfu", "residual") if name in row]
             extras += [f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"]
-            extras += [f"val_loss {row['val_loss']:.4f}"] if "val_loss" in row else []
+            extras += [_validation(row)] if "val_loss" in row else []
             console.say(f"step {step:>{len(str(self._steps))}}/{self._steps}  {status}  {'  '.join(extras)}")
 
     def warn(self, text: str) -> None:
@@ -220,17 +249,23 @@ class Progress(Listener):
 
 
 def show_summary(spec: RunSpec, summary: Mapping[str, Any]) -> None:
-    if summary["train_loss"] is not None:
+    # A reward is stored as a negative loss, so that the lowest is always the best.
+    label, sign = ("val reward", -1) if spec.config.tuning.reward else ("val loss", 1)
+    if summary["train_loss"] is not None and not spec.config.tuning.reward:
         _line("train loss", f"first {summary['first_loss']:.4f}, last {summary['train_loss']:.4f}")
     losses = []
+    if "first_val_loss" in summary:
+        losses.append(f"{0 + sign * summary['first_val_loss']:.4f} at step 0")
     if summary["best_val_loss"] is not None:
-        losses.append(f"best {summary['best_val_loss']:.4f} at step {summary['best_step']}")
+        losses.append(f"best {0 + sign * summary['best_val_loss']:.4f} at step {summary['best_step']}")
     if summary["val_loss"] is not None:
-        losses.append(f"final {summary['val_loss']:.4f} on the whole split")
+        losses.append(f"final {0 + sign * summary['val_loss']:.4f} on the whole split")
     if losses:
-        _line("val loss", ", ".join(losses))
+        _line(label, ", ".join(losses))
     for name, loss in summary.get("val_losses", {}).items():
-        _line("", f"{loss:.4f} on {name}")
+        _line("", f"{0 + sign * loss:.4f} on {name}")
+    if "val_accuracy" in summary:
+        _line("", f"{summary['val_accuracy']:.1%} of its pairs are in the right order")
     if summary["tokens_per_second"]:
         exchange = f", exchange {summary['exchange_ms']:.2f} ms a step" if summary["ranks"] > 1 else ""
         _line(
@@ -246,4 +281,5 @@ def show_summary(spec: RunSpec, summary: Mapping[str, Any]) -> None:
             f"Stopped{cause} and saved after step {summary['step']} of {summary['steps']}. Continue with:"
         )
         code = ["--model", spec.config.model.model] if spec.config.model.model else []
+        code += ["--reward", *map(target_of, spec.reward_code)] if spec.reward_code else []
         console.say(f"  {shlex.join(['samestep', 'train', '--out', str(spec.out), '--resume', *code])}")

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any
 
 import tyro
 
@@ -15,7 +15,7 @@ from samestep.run.score_config import ScoreConfig
 
 @dataclass(frozen=True)
 class Options(StoredModel):
-    """Measure a model's loss, perplexity and bits per byte."""
+    """Measure a model's loss, perplexity and bits per byte, or with --reward the mean reward of its completions."""
 
     corpus: Annotated[tuple[str, ...], tyro.conf.Positional, tyro.conf.arg(metavar="CORPUS ...")] = ()
     """Files, folders or globs. With none, the run's own validation split."""
@@ -35,6 +35,8 @@ def main(argv: Sequence[str]) -> int:
     result = score(options.open(note), options.corpus, options.measure, note)
     if first and options.json:
         console.say(json.dumps(result, indent=2))
+    elif first and options.measure.reward:
+        _show_reward(result)
     elif first:
         for name in ("loss", "perplexity", "bits_per_byte"):
             console.say(
@@ -45,3 +47,13 @@ def main(argv: Sequence[str]) -> int:
             f"{'tokens':15}{result['tokens']:,}{where} ({result['bytes']:,} bytes), in windows of {result['seq']:,}"
         )
     return 0
+
+
+def _show_reward(result: dict[str, Any]) -> None:
+    for name in (name for name in result if name.startswith("reward")):
+        console.say(f"{name:14} {'none' if result[name] is None else f'{result[name]:.4f}'}")
+    where = " of the validation split" if result["split"] == "validation" else ""
+    console.say(f"{'prompts':15}{result['prompts']:,}{where}, at temperature {result['temperature']:g}")
+    console.say(
+        f"{'completions':15}{result['completion_length']:.1f} tokens, of at most {result['max_new_tokens']:,}"
+    )

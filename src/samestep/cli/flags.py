@@ -20,7 +20,7 @@ _INPUTS = tyro.conf.arg(metavar="[TOKENIZER.json] CORPUS ...")
 # What --help shows. --help-all shows every flag.
 COMMON = {
     *("tokenizer", "text_field", "fields", "val"),
-    *("init", "lora", "model", "dim", "layers", "seq"),
+    *("init", "lora", "objective", "reward", "model", "dim", "layers", "seq"),
     *("steps", "epochs", "batch", "micro_batch", "seed"),
     *("optimizer", "max_lr", "ranks", "zero"),
 }

@@ -36,6 +36,8 @@ class Options:
     """Where the run's --init model is, if it has moved."""
     model: str | None = None
     """FILE.py:NAME, for a run that was trained with --model."""
+    reward: tuple[str, ...] = ()
+    """FILE.py:NAME, for a run that was trained with --reward."""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -46,7 +48,7 @@ def main(argv: Sequence[str]) -> int:
     job = current_job()
     flags = {
         name: getattr(options, name)
-        for name in ("ranks", "corpus", "init", "model")
+        for name in ("ranks", "corpus", "init", "model", "reward")
         if getattr(options, name) not in (None, ())
     }
     if job and job.rank:
@@ -70,7 +72,9 @@ def _show_branch(options: Options, found: dict[str, Any]) -> None:
         if found["checkpoint"]
         else ["--config", str(options.run / "config.toml")]
     )
-    flags = {name: value for name in ("corpus", "init", "model") if (value := getattr(options, name))}
+    flags = {
+        name: value for name in ("corpus", "init", "model", "reward") if (value := getattr(options, name))
+    }
     flags |= {
         "skip_steps": sorted([*found["skip_steps"], found["step"]]),
         "out": beside(options.run, "skipped"),
@@ -81,15 +85,34 @@ def _show_branch(options: Options, found: dict[str, Any]) -> None:
     )
 
 
+def _show_rows(rows: list[dict[str, Any]]) -> None:
+    """Texts are quoted, so that no line of one passes for one of ours."""
+    console.say("\nrows, by loss")
+    for row in sorted(rows, key=lambda row: -math.inf if math.isnan(row["loss"]) else -row["loss"]):
+        console.say(f"{row['loss']:9.4f}  row {row['row']} of the batch, from {row['source']}")
+        console.say(f"{'':11}{row['text']!r}")
+        if "rejected" in row:
+            console.say(f"{'and not':>9}  {row['rejected']!r}")
+
+
+def _show_groups(rows: list[dict[str, Any]]) -> None:
+    for row in rows:
+        console.say(f"\nprompt {row['row']} of the batch, from {row['source']}\n{row['text']!r}")
+        console.say("   reward  advantage  completion")
+        for each in row["completions"]:
+            reward = "none" if each["reward"] is None else f"{each['reward']:.4g}"
+            parts = f"  {each['rewards']}" if len(each["rewards"]) > 1 else ""
+            console.say(f"{reward:>9}  {each['advantage']:+9.3f}  {each['text']!r}{parts}")
+        for name, value in row["logged"].items():
+            console.say(f"   logged  {name!r}: {value!r}")
+
+
 def _show(found: dict[str, Any]) -> None:
     console.say(
         f"step {found['step']}  loss {found['loss']:.4f}  grad_norm {found['grad_norm']:.4g}  lr {found['lr']:.3g}"
         + ("  (had it not been left out by --skip-steps)" if found["left_out"] else "")
     )
-    console.say("\nrows, by loss")
-    for row in sorted(found["rows"], key=lambda row: -math.inf if math.isnan(row["loss"]) else -row["loss"]):
-        console.say(f"{row['loss']:9.4f}  row {row['row']} of the batch, from {row['source']}")
-        console.say(f"{'':11}{row['text']!r}")  # quoted, so that no line of it passes for one of ours
+    (_show_groups if "completions" in found["rows"][0] else _show_rows)(found["rows"])
     console.say("\nlargest gradients, before clipping")
     for tensor in found["gradients"][:TENSORS_SHOWN]:
         console.say(f"{tensor['norm']:9.4g}  {tensor['name']}")

@@ -2,7 +2,7 @@
 
 A flag has the `ROLE` of its section, unless its field names another:
 
-    fixed     in the recipe for good: the model's shape, its tokens and the optimizer's kind
+    fixed     in the recipe for good: the model's shape, its tokens, the objective and the optimizer's kind
     recipe    changes the bits, so only a branch may change it
     files     says where the corpus is and how to read it; the recipe has a fingerprint of the ids instead
     platform  may change the bits, and is recorded, but may change at a resume
@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from samestep.config.length import parse_tokens
+from samestep.config.objective import ObjectiveConfig
 from samestep.data.config import DataConfig
 from samestep.errors import UsageError, require
 from samestep.models.config import ModelConfig
@@ -39,7 +40,7 @@ class StepConfig:
     skip_steps: tuple[int, ...] = ()
     """Leave these steps out. Every other step keeps its rows and its learning rate."""
     batch: int = 32
-    """Sequences in a step over all ranks, before --accum-steps. Default: 32; 8 for conversations."""
+    """Sequences, pairs or prompts in a step over all ranks, before --accum-steps. Default: 32; 8 for conversations."""
     accum_steps: int = 1
     """Multiplies --batch. Only the product matters."""
     micro_batch: int | None = None
@@ -160,6 +161,7 @@ class TrainConfig:
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     step: StepConfig = field(default_factory=StepConfig)
+    tuning: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     update: OptimConfig = field(default_factory=OptimConfig)
     kernels: KernelConfig = field(default_factory=KernelConfig)
     layout: LayoutConfig = field(default_factory=LayoutConfig)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from samestep.config.file import ConfigFile
 from samestep.config.flags import Settings, TrainConfig, with_role
 from samestep.config.origins import Flags, Origin
-from samestep.config.resolve import unused_by
+from samestep.config.resolve import unused_in
 from samestep.earlier import as_earlier
 
 
@@ -74,7 +74,7 @@ def merge_equal(history: History) -> History:
 def _bit_settings(phase: Phase) -> Settings:
     """The flags that may differ between phases and that decide bits, in one spelling and as JSON values."""
     config = phase.config
-    left_out = {"accum_steps", "tokens", "epochs", *unused_by(config.kind)}
+    left_out = {"accum_steps", "tokens", "epochs", *unused_in(config)}
     if config.kernels.portable:
         left_out |= {"threads", "compile"}
     settings = config.settings() | {"batch": config.step.sequences}

@@ -6,12 +6,19 @@ from typing import Any
 
 from samestep.config.file import Record
 from samestep.config.flags import Settings, TrainConfig, with_role
-from samestep.config.resolve import unused_by
+from samestep.config.resolve import unused_in
 from samestep.errors import flag
 from samestep.ops import portable
 from samestep.report.metrics import FINGERPRINTS
 
-OPTIONAL = ("kind", "model_args", "lora", "lora_alpha", "lora_targets")  # in a recipe only where they are set
+OPTIONAL = (
+    "objective",
+    "kind",
+    "model_args",
+    "lora",
+    "lora_alpha",
+    "lora_targets",
+)  # in a recipe only where they are set
 FROM_SEED = "seed"  # the `init` of a run that has no --init
 Changes = dict[str, tuple[Any, Any]]  # a field's name -> its value before and after
 
@@ -20,10 +27,12 @@ def recipe_of(config: TrainConfig, record: Record) -> Settings:
     """Make the recipe of a resolved config, as JSON values. A `RunSpec` adds the tokenizer's and the code's hashes."""
     settings = config.settings()
     # Files count by their fingerprints, wherever they lie. A batch and a length count however they were spelled.
-    left_out = {"tokenizer", "init", "model", "accum_steps", "tokens", "epochs", *unused_by(config.kind)}
+    left_out = {"tokenizer", "init", "model", "accum_steps", "tokens", "epochs", *unused_in(config)}
     left_out |= {name for name in OPTIONAL if not settings[name]}
     recipe = {name: settings[name] for name in with_role("fixed", "recipe") if name not in left_out}
     recipe |= {"batch": config.step.sequences, "skip_steps": sorted(set(config.step.skip_steps))}
+    if "reward" in recipe:
+        recipe["reward"] = [each.rpartition(":")[2] for each in config.tuning.reward]  # NAME@HASH
     if config.kernels.portable:
         del recipe["compile"]
         recipe["portable_version"] = portable.VERSION
@@ -44,8 +53,9 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> Changes:
 
 
 def other_run(before: Mapping[str, Any], after: Mapping[str, Any]) -> Changes:
-    """Find what makes `after` the recipe of another run. A resume may have changed only the length."""
-    return {name: pair for name, pair in changes(before, after).items() if name not in ("steps", "earlier")}
+    """Find what makes `after` the recipe of another run. A resume may have changed the length, or mended a reward."""
+    found = changes(before, after)
+    return {name: pair for name, pair in found.items() if name not in ("steps", "earlier", "reward")}
 
 
 def describe(found: Changes) -> str:

@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from samestep.config.flags import Settings, TrainConfig, names_in
+from samestep.config.objective import FLAGS
 from samestep.config.synonyms import TRL_BETA
-from samestep.errors import UsageError, flag, retry
+from samestep.errors import UsageError, flag, flag_words, retry
 from samestep.mesh import hardware
 from samestep.mesh.rendezvous import current_job
 from samestep.models.config import divisors, nearest_divisor
-from samestep.models.kinds import KINDS, OWN_SECTIONS, spec_class
+from samestep.models.kinds import KINDS, OWN_SECTIONS, RULES, spec_class
 from samestep.ops.choose import missing_compiler, missing_kernels
 
 # Tokens in a default micro-batch: at most, and at least while more ranks could use one; and how many ranks.
@@ -24,6 +25,35 @@ def unused_by(kind: str) -> frozenset[str]:
         name for section in OWN_SECTIONS.keys() - KINDS[kind].sections.keys() for name in names_in(section)
     )
     return frozenset([*theirs, *spec_class(kind).unused])
+
+
+def unused_in(config: TrainConfig) -> frozenset[str]:
+    """The flags that a run neither stores nor compares. Supervised runs have none of the objectives' at all."""
+    tuning = config.tuning
+    return unused_by(config.kind).union(names_in("tuning") if tuning.is_supervised else tuning.unused)
+
+
+def refuse_other_objectives(given: Settings, config: TrainConfig) -> None:
+    """Refuse the `given` flags that the run's objective has no use for."""
+    objective = config.tuning.objective
+    for name in sorted(given.keys() & set(config.tuning.unused)):
+        owner = next(each for each, names in FLAGS.items() if name in names)
+        raise UsageError(
+            f"{flag(name)} has no effect without --objective {owner}; add that, or leave it out",
+            retry(objective=owner) if config.tuning.is_supervised else retry(**{name: None}),
+        )
+    if config.tuning.is_supervised:
+        return
+    for name, is_given, why in [
+        ("rule", config.step.rule != RULES[0], "it needs backpropagation"),
+        ("ops", config.kernels.portable, "portable defines only the cross-entropy"),
+        ("compile", config.kernels.compile, "the rows vary in length"),
+        ("dropout", given.get("dropout"), "it compares log-probs, so the model runs without noise"),
+        ("chat", config.data.chat is False, "it reads records with a prompt"),
+    ]:
+        if is_given:
+            words = " ".join(flag_words(name, config.settings()[name]))
+            raise UsageError(f"--objective {objective} cannot take {words}: {why}", retry(**{name: None}))
 
 
 def refuse_unused(given: Settings, kind: str) -> None:
@@ -100,6 +130,13 @@ def _refuse_unportable(config: TrainConfig) -> None:
             )
 
 
+def _caution(config: TrainConfig) -> float:
+    """How many times lower the default learning rate is than for pretraining."""
+    if not config.model.init:
+        return 1
+    return (1 if config.model.lora else 10) * {"dpo": 10, "grpo": 3}.get(config.tuning.objective, 1)
+
+
 def resolve(config: TrainConfig, warn: Callable[[str], None]) -> TrainConfig:
     """Fill in every default of the recipe. None may depend on the layout, but for `slices`."""
     config = TrainConfig.of(config.settings() | dict(spec_class(config.kind).fixed_flags))
@@ -140,13 +177,16 @@ def resolve(config: TrainConfig, warn: Callable[[str], None]) -> TrainConfig:
             retry(tp=nearest_divisor(slices, tp)),
         )
     micro_batch = step.micro_batch or default_micro_batch(
-        step.sequences, model.seq, model.dim * model.layers, "portable" if kernels.portable else device
+        step.sequences,
+        model.seq * config.tuning.rows,
+        model.dim * model.layers,
+        "portable" if kernels.portable else device,
     )
     return replace(
         config,
         model=model,
         step=replace(step, slices=slices, micro_batch=min(micro_batch, step.sequences)),
-        update=config.update.resolved(step.steps, model.dim, pretrained=bool(model.init) and not model.lora),
+        update=config.update.resolved(step.steps, model.dim, _caution(config)),
         kernels=replace(kernels, ops=ops, bf16=bf16, flash=flash, compile=compiled),
     )
 

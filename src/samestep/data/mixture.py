@@ -121,8 +121,10 @@ class Mixture:
         return picks
 
     def rows(self, step: int, start: int, stop: int) -> np.ndarray:
-        """[stop - start, longest] int64. Shorter rows are filled with -1, which stands for no target."""
-        rows = [source.rows(np.array([index]))[0] for source, index in self.picks(step, start, stop)]
+        """[rows, longest] int64, with two rows for a pair. Shorter ones are filled with -1, which is no target."""
+        rows = [
+            row for source, index in self.picks(step, start, stop) for row in source.rows(np.array([index]))
+        ]
         batch = np.full((len(rows), max(map(len, rows))), -1, np.int64)
         for place, row in zip(batch, rows, strict=True):
             place[: len(row)] = row

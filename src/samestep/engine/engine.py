@@ -14,7 +14,7 @@ from samestep.engine.module import ShardedModule
 from samestep.engine.objective import Batches, Objective
 from samestep.engine.reducer import Reduced
 from samestep.engine.running_hash import Checksum, as_number
-from samestep.engine.weights import full_tensors
+from samestep.engine.weights import Weights, full_tensors
 from samestep.mesh import hardware
 from samestep.mesh.partition import FlatShard
 from samestep.mesh.shard import Shard
@@ -132,9 +132,22 @@ class Engine:
         return result
 
     def state(self, parts: Sequence[FlatShard]) -> dict[str, list[tuple[Shard, Tensor]]]:
-        """Views of the master weights and the optimizer's state, for parts that this rank updates."""
-        weights = [(part.shard, part.values(self.weights.master)) for part in parts]
-        return {"weights": weights, **self.update.state(parts)}
+        """Views of the master weights, any reference's, and the optimizer's state, for parts that this rank updates.
+
+        Call `publish` after writing to them.
+        """
+        sets = self._sets_of_weights().items()
+        weights = {kind: [(part.shard, part.values(each.master)) for part in parts] for kind, each in sets}
+        return weights | self.update.state(parts)
+
+    def publish(self) -> None:
+        for weights in self._sets_of_weights().values():
+            weights.publish()
+
+    def _sets_of_weights(self) -> dict[str, Weights]:
+        return {"weights": self.weights} | (
+            {"reference": self.sharded.reference} if self.sharded.reference else {}
+        )
 
     def full_weights(self) -> Iterator[tuple[str, Tensor]]:
         """The trained tensors in name order, one at a time, on rank 0. Every rank must run through it."""

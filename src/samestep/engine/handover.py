@@ -41,5 +41,5 @@ class Handover:
                 for shard, values in wanted[kind]:
                     if shard.name == tensor.name:
                         values.copy_(shard.take(whole))
-        engine.weights.publish()
+        engine.publish()
         engine.update.counts = self.counts

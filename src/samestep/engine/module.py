@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -119,6 +119,33 @@ class ShardedModule:
                     new[id(parameter)] = nn.Parameter(self.weights.working.new_empty(parameter.shape), False)
                 setattr(owner, name, new[id(parameter)])
         self._gatherer = BlockGatherer(blocks, (self.weights, self.frozen)) if zero == 3 else None
+        self.reference: Weights | None = None
+
+    @property
+    def gathers_blocks(self) -> bool:
+        return self._gatherer is not None
+
+    def add_reference(self) -> None:
+        """Collective: make room for a second set of the trained weights, sharded alike. The frozen ones serve both."""
+        self.reference = Weights(self.mesh, self.weights.partition, self.weights.working.dtype)
+
+    @contextlib.contextmanager
+    def as_reference(self) -> Iterator[None]:
+        """Within the block the module computes with that second set, which must get no gradients."""
+        assert self.reference
+        self._swap(self.weights, self.reference)
+        try:
+            yield
+        finally:
+            self._swap(self.reference, self.weights)
+
+    def _swap(self, old: Weights, new: Weights) -> None:
+        replacements = dict(zip(map(id, old.parameters), new.parameters, strict=True))
+        for owner in self.module.modules():
+            for name, parameter in owner._parameters.items():
+                owner._parameters[name] = replacements.get(id(parameter), parameter)
+        if self._gatherer:
+            self._gatherer.weights = [new if each is old else each for each in self._gatherer.weights]
 
     def fill(self, full: Callable[[Shard], Tensor]) -> None:
         """Collective: set all weights, frozen ones too, from whole tensors that are made one at a time."""

@@ -21,7 +21,7 @@ class BlockGatherer:
     """
 
     def __init__(self, blocks: Sequence[nn.Module], weights: Sequence[Weights]) -> None:
-        self._weights, self._blocks = weights, len(blocks)
+        self.weights, self._blocks = weights, len(blocks)
         self._visits: list[int] = []  # buckets
         self._position = -1  # in the visits
         self._arriving: list[Callable[[], None]] = []
@@ -43,7 +43,7 @@ class BlockGatherer:
 
     def _start_gathering(self, position: int) -> None:
         if position < len(self._visits):
-            self._arriving = [weights.gather(self._visits[position]) for weights in self._weights]
+            self._arriving = [weights.gather(self._visits[position]) for weights in self.weights]
 
     def _advance(self, position: int) -> None:
         while self._position < position:
@@ -51,7 +51,7 @@ class BlockGatherer:
                 finished = self._visits[self._position]
                 if self._close_buckets and self._position >= self._blocks - 1:
                     self._close_buckets(finished)
-                for weights in self._weights:
+                for weights in self.weights:
                     weights.release(finished)
             self._position += 1
             while self._arriving:

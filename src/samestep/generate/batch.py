@@ -1,5 +1,6 @@
 """Writing many rows at once. A row leaves when it ends, and the next one takes its slot."""
 
+import contextlib
 import math
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -9,8 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from samestep.engine.evaluation import EachPass
 from samestep.errors import RunError
-from samestep.generate.cache import Decoder, KeyValueCache, RowByRow
+from samestep.generate.cache import Decoder, KeyValueCache, OwnCache
 from samestep.generate.config import SamplingConfig
 from samestep.generate.sampling import draw
 from samestep.mesh import hardware
@@ -58,16 +60,18 @@ def generate(
     ends: Callable[[int, Sequence[int]], bool] = lambda row, ids: False,
     first_row: int = 0,
     slots: int | None = None,
+    each_pass: EachPass = contextlib.nullcontext,
 ) -> Iterator[Token]:
     """Draw ids below `vocab_size` after each prompt, none of which is empty, up to and including any of `stops`.
 
     A row also ends when `ends(row, its ids so far)` is true. Its random numbers depend only on the seed and on its
     index, counted from `first_row`. `model` is in eval mode, and its log-probs are a training pass's if it was built
-    with `Ops.invariant()`.
+    with `Ops.invariant()`. A model other than ours takes one row at a time, or with `slots` all of one prompt's rows.
+    `each_pass` surrounds each use of the model, for ZeRO-3.
     """
     if not prompts or not config.tokens:
         return
-    decoder, slots = _decoder(spec, model, prompts, config, slots)
+    decoder, slots = _decoder(spec, model, prompts, config, slots, each_pass)
     waiting = deque(_Row(index, list(prompt[-spec.seq :])) for index, prompt in enumerate(prompts))
     rows: dict[int, _Row] = {}  # by slot
     while waiting or rows:
@@ -123,14 +127,15 @@ def _decoder(
     prompts: Sequence[Sequence[int]],
     config: SamplingConfig,
     slots: int | None,
+    each_pass: EachPass,
 ) -> tuple[Decoder, int]:
     """The model with its memory, and how many slots that has."""
     if not isinstance(model, Transformer):
-        return RowByRow(spec, model), 1
+        return OwnCache(spec, model, each_pass), slots or 1
     longest = max(map(len, prompts))
     slots = min(len(prompts), slots or _usual_slots(model, min(spec.seq, longest + config.tokens)))
     capacity = min(spec.seq, longest + min(config.tokens, FIRST_ROOM))
-    return KeyValueCache(model, slots, spec.seq, capacity), slots
+    return KeyValueCache(model, slots, spec.seq, capacity, each_pass), slots
 
 
 def _usual_slots(model: Transformer, positions: int) -> int:

@@ -1,5 +1,6 @@
 """What a model remembers of the rows that it is writing. Each row has a slot."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from samestep.engine.evaluation import EachPass
 from samestep.models.spec import ModelSpec
 from samestep.models.transformer import Transformer
 from samestep.ops.attention import CACHE_BLOCK, Cache, Heads
@@ -31,9 +33,16 @@ class Decoder(Protocol):
 class KeyValueCache:
     """The transformer's keys and values. All rows go through the model together, and a prompt is read once."""
 
-    def __init__(self, model: Transformer, slots: int, seq: int, capacity: int = 0) -> None:
+    def __init__(
+        self,
+        model: Transformer,
+        slots: int,
+        seq: int,
+        capacity: int = 0,
+        each_pass: EachPass = contextlib.nullcontext,
+    ) -> None:
         """`capacity` is how many positions to allocate at first. It grows as needed."""
-        self.model, self.ops, self.seq = model, model.ops, seq
+        self.model, self.ops, self.seq, self.each_pass = model, model.ops, seq, each_pass
         self.device, self.capacity = next(model.parameters()).device, _whole_blocks(capacity)
         self._lengths = [0] * slots
         self._layers: dict[nn.Module, list[Tensor]] = {}  # keys and values
@@ -82,7 +91,8 @@ class KeyValueCache:
         lasts = [index * length + len(row) - 1 for index, row in enumerate(rows)]
         self._slots, self._starts, last = torch.tensor([slots, starts, lasts], device=self.device)
         ids = torch.tensor([[*row, *[0] * (length - len(row))] for row in rows], device=self.device)
-        return self.model.head.logits(self.model.hidden(ids, self)[last])
+        with self.each_pass():
+            return self.model.head.logits(self.model.hidden(ids, self)[last])
 
     def _reserve(self, positions: int) -> None:
         if positions > self.capacity:
@@ -92,23 +102,32 @@ class KeyValueCache:
                 self._layers[attention] = [F.pad(tensor, (0, 0, 0, more)) for tensor in both]
 
 
-class RowByRow:
-    """Any other model, which keeps a cache of its own for each row and sees one row at a time."""
+class OwnCache:
+    """Any other model, which keeps a cache of its own. Its slots all start together, on prompts of one length.
 
-    def __init__(self, spec: ModelSpec, model: nn.Module) -> None:
-        self.spec, self.model, self.ops = spec, model, Ops()
+    A row that has ended goes on reading zeros, so the batch keeps its shape.
+    """
+
+    def __init__(
+        self, spec: ModelSpec, model: nn.Module, each_pass: EachPass = contextlib.nullcontext
+    ) -> None:
+        self.spec, self.model, self.ops, self.each_pass = spec, model, Ops(), each_pass
         self.device = next(model.parameters()).device
-        self._caches: dict[int, dict[Any, Any]] = {}
+        self._slots: Sequence[int] = ()
+        self._cache: dict[Any, Any] = {}
 
     def start(self, slots: Sequence[int], prompts: Sequence[Sequence[int]]) -> Tensor:
-        self._caches |= {slot: {} for slot in slots}
-        return torch.cat([self._read(slot, ids) for slot, ids in zip(slots, prompts, strict=True)])
+        self._slots, self._cache = slots, {}
+        return self._read(prompts)
 
     def step(self, slots: Sequence[int], ids: Sequence[int]) -> Tensor:
-        return torch.cat([self._read(slot, [token]) for slot, token in zip(slots, ids, strict=True)])
+        newest = dict(zip(slots, ids, strict=True))
+        logits = self._read([[newest.get(slot, 0)] for slot in self._slots])
+        return logits[[self._slots.index(slot) for slot in slots]]
 
-    def _read(self, slot: int, ids: Sequence[int]) -> Tensor:
-        return self.spec.extend(self.model, torch.tensor([ids], device=self.device), self._caches[slot])
+    def _read(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        with self.each_pass():
+            return self.spec.extend(self.model, torch.tensor(rows, device=self.device), self._cache)
 
 
 def _whole_blocks(positions: int) -> int:

@@ -9,18 +9,22 @@ from typing import Any
 from samestep.checkpoint import hf_files
 from samestep.data import decode, formats
 from samestep.data.chat.conversation import Conversation
-from samestep.data.chat.fields import by_name, shown
+from samestep.data.chat.fields import by_name, prompt_column, shown
+from samestep.data.chat.files import located
 from samestep.data.chat.messages import text
 from samestep.data.chat.records import parse_record
 from samestep.data.chat.rendering import MOST_CHARACTERS
+from samestep.data.chat.template import ChatTemplate
 from samestep.data.config import DataConfig
-from samestep.errors import UsageError
+from samestep.data.tokenizer import Tokenizer
+from samestep.errors import UsageError, retry
 from samestep.generate.batch import completions, generate
 from samestep.generate.config import SamplingConfig
 from samestep.generate.text import TextGenerator, text_of, until
 
 # The fields that, beside its messages, go into a chat template. Any others are only passed on.
 _FOR_THE_TEMPLATE = ("system", "tools", "documents", "chat_template_kwargs")
+_OF_AN_INSTRUCTION = ("instruction", "input", "context", "history")
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,28 @@ class Prompt:
     where: str  # such as "a.jsonl, line 3"
     record: dict[str, Any]
     content: str | Conversation  # text to continue, or messages to reply to
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Where a completion ends."""
+
+    stops: frozenset[int]
+    text: str = ""  # a template with no token for it closes a reply with plain text
+
+    def in_template(self, template: ChatTemplate) -> "Ending":
+        """The same for a reply to messages."""
+        closing = () if template.end_of_turn_id is None else [template.end_of_turn_id]
+        return Ending(self.stops.union(closing), template.end_of_turn)
+
+    def is_reached(self, ids: Sequence[int], tokenizer: Tokenizer) -> bool:
+        tail = list(ids[-len(self.text.encode()) - 1 :])
+        return ids[-1] in self.stops or (bool(self.text) and self.text in tokenizer.decode(tail))
+
+    def text_before(self, ids: Sequence[int], prompt: Sequence[int], tokenizer: Tokenizer) -> str:
+        """What a completion says."""
+        said = [token for token in ids if token not in self.stops]
+        return "".join(until(text_of(said, prompt, tokenizer.decode), self.text))
 
 
 def read_prompts(path: Path) -> list[Prompt]:
@@ -51,32 +77,33 @@ def parse_prompts(records: Iterable[tuple[str, Any]]) -> list[Prompt]:
     prompts = []
     for where, given in records:
         record = given if isinstance(given, dict) else {"prompt": given}
-        prompts.append(Prompt(where, record, _at(where, _content, by_name(record))))
+        with located(where):
+            prompts.append(Prompt(where, record, content_of(by_name(record))))
     return prompts
 
 
-def _content(fields: dict[str, Any]) -> str | Conversation:
-    if "prompt" not in fields:
+def content_of(fields: dict[str, Any]) -> str | Conversation:
+    """A record's prompt: a text to continue, or messages to reply to. An `instruction` is a user's message."""
+    if "prompt" in fields:
+        shape = {"prompt": fields["prompt"], "completion": "."}
+    elif "instruction" in fields:
+        shape = {name: fields[name] for name in _OF_AN_INSTRUCTION if name in fields} | {"output": "."}
+    else:
+        column = prompt_column(fields)
         raise UsageError(
-            f"the record needs a field `prompt`, with a text or a list of messages, and it has {shown(list(fields))}"
+            f"the record needs a field `prompt`, with a text or a list of messages, and it has {shown(list(fields))}",
+            *([retry(fields=[f"prompt={column}"])] if column else []),
         )
-    prompt, beside = fields["prompt"], {name: fields[name] for name in _FOR_THE_TEMPLATE if fields.get(name)}
-    if len(str(prompt)) > MOST_CHARACTERS:
+    beside = {name: fields[name] for name in _FOR_THE_TEMPLATE if fields.get(name)}
+    if len(str(shape)) > MOST_CHARACTERS:
         raise UsageError(f"the prompt has over {MOST_CHARACTERS:,} characters; shorten it")
     # The parser of training's records wants a reply, so it gets one that is dropped again.
-    parsed = parse_record({**beside, "prompt": prompt, "completion": "."})
+    parsed = parse_record(beside | shape)
     if parsed.raw and not beside:
-        return text(prompt, "prompt")
+        return text(fields["prompt"], "prompt")
     if len(parsed.messages) == 1 or parsed.messages[-2].role == "assistant":
         raise UsageError("the prompt's messages must end with one for the assistant to reply to")
     return replace(parsed, messages=parsed.messages[:-1])
-
-
-def _at(where: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except UsageError as error:
-        raise UsageError(f"{where}: {error}") from None
 
 
 def complete(
@@ -94,31 +121,25 @@ def complete(
         lambda: hf_files.chat_template(generator.files, chat_template, tokenizer, seq)[0]
     )
 
-    def encode(content: str | Conversation) -> list[int]:
-        return generator.prompt_ids(content) if isinstance(content, str) else template().reply_prompt(content)
+    def encode(prompt: Prompt) -> tuple[list[int], Ending]:
+        with located(prompt.where):
+            if isinstance(prompt.content, str):
+                return generator.prompt_ids(prompt.content), Ending(generator.stops)
+            return template().reply_prompt(prompt.content), Ending(generator.stops).in_template(template())
 
-    rows = [_at(prompt.where, encode, prompt.content) for prompt in prompts]
+    encoded = [encode(prompt) for prompt in prompts]
+    rows, endings = [ids for ids, _ in encoded], [ending for _, ending in encoded]
     if long := [(prompt, ids) for prompt, ids in zip(prompts, rows, strict=True) if len(ids) > seq]:
         (first, ids), more = long[0], f" The same goes for {len(long) - 1:,} more." if len(long) > 1 else ""
         warn(f"{first.where}: the prompt has {len(ids):,} tokens, and the model sees the last {seq:,}.{more}")
 
-    def end_of_turn(row: int) -> str:
-        return "" if isinstance(prompts[row].content, str) else template().end_of_turn
-
-    def is_stop_token(row: int, token: int) -> bool:
-        return token in generator.stops or (bool(end_of_turn(row)) and token == template().end_of_turn_id)
-
     def ends(row: int, ids: Sequence[int]) -> bool:
-        ending = end_of_turn(row)  # a template with no token for it closes a reply with plain text
-        return is_stop_token(row, ids[-1]) or (
-            bool(ending) and ending in tokenizer.decode(list(ids[-len(ending.encode()) - 1 :]))
-        )
+        return endings[row].is_reached(ids, tokenizer)
 
     tokens = generate(generator.spec, generator.model, rows, config, tokenizer.vocab_size, ends=ends)
     for row, completion in enumerate(completions(tokens, len(rows))):
-        said = [token for token in completion.ids if not is_stop_token(row, token)]
         yield prompts[row].record | {
-            "completion": "".join(until(text_of(said, rows[row], tokenizer.decode), end_of_turn(row))),
+            "completion": endings[row].text_before(completion.ids, rows[row], tokenizer),
             "token_ids": completion.ids,
             "logprobs": completion.log_probs,
             "finish_reason": "stop" if completion.ids and ends(row, completion.ids) else "length",

@@ -7,6 +7,7 @@ import torch
 
 from samestep.checkpoint import hf_files
 from samestep.checkpoint.saved import SavedModel
+from samestep.data.tokenizer import Tokenizer
 from samestep.errors import UsageError
 from samestep.generate.batch import generate
 from samestep.generate.config import SamplingConfig
@@ -29,7 +30,8 @@ class TextGenerator:
         if not saved.spec.tuned:  # ours keeps an adapter apart, as in training, since merging rounds
             saved = saved.merged()
         self.tokenizer, self.files, self.spec = tokenizer_of(saved), saved.hf_files, saved.at_full_context()
-        self.stops = {*hf_files.special_ids(self.files, "eos_token_id"), self.tokenizer.eos_id}
+        self.stops = stop_ids(self.files, self.tokenizer)
+        self.prompt_ids = prompt_encoder(self.files, self.tokenizer)
         self.device = torch.device("cuda:0" if hardware.device_type(device_type) == "cuda" else "cpu")
         kernels = choose_ops(_ops_name(saved, ops, self.device.type, warn), self.device.type, flash=True)
         self.model = saved.build(kernels.invariant())
@@ -42,25 +44,35 @@ class TextGenerator:
         hardware.pin(self.device, max(1, min(hardware.cores(), useful)))
         hardware.keep_freed_memory()
 
-    def prompt_ids(self, text: str) -> list[int]:
-        """With the model's start token. An empty text becomes the start of a document, or of a line."""
-        start, ids = hf_files.start_ids(self.files), self.tokenizer.encode(text)
-        if ids:
-            return ids if ids[: len(start)] == start else start + ids
-        if opening := start or hf_files.special_ids(self.files, "bos_token_id"):
-            return opening
-        if self.tokenizer.eos_id is not None:
-            return [self.tokenizer.eos_id]
-        try:
-            return self.tokenizer.encode("\n") or [0]
-        except UsageError:  # characters, from a corpus of one line
-            return [0]
-
     def write(self, prompt: Sequence[int], config: SamplingConfig) -> Iterator[str]:
         """The text that follows `prompt`, in pieces as it is drawn."""
         tokens = generate(self.spec, self.model, [prompt], config, self.tokenizer.vocab_size, self.stops)
         ids = (token.id for token in tokens if token.id not in self.stops)
         return text_of(ids, prompt, self.tokenizer.decode)
+
+
+def stop_ids(files: hf_files.Files, tokenizer: Tokenizer) -> frozenset[int]:
+    ids = [*hf_files.special_ids(files, "eos_token_id"), tokenizer.eos_id]
+    return frozenset(each for each in ids if each is not None)
+
+
+def prompt_encoder(files: hf_files.Files, tokenizer: Tokenizer) -> Callable[[str], list[int]]:
+    """From a text to its ids, with the model's start token. An empty one becomes the start of a document, or a line."""
+    start = hf_files.start_ids(files)
+
+    def encode(text: str) -> list[int]:
+        if ids := tokenizer.encode(text):
+            return ids if ids[: len(start)] == start else start + ids
+        if opening := start or hf_files.special_ids(files, "bos_token_id"):
+            return opening
+        if tokenizer.eos_id is not None:
+            return [tokenizer.eos_id]
+        try:
+            return tokenizer.encode("\n") or [0]
+        except UsageError:  # characters, from a corpus of one line
+            return [0]
+
+    return encode
 
 
 def _ops_name(saved: SavedModel, asked: str | None, device: str, warn: Callable[[str], None]) -> str:

@@ -1,9 +1,10 @@
 """Rows that begin alike, such as the completions of one prompt, with each distinct prefix computed once.
 
-A causal model gives a token the same activations in every row that has the same tokens up to it. So only attention needs
-whole rows, and every other layer runs on the distinct tokens alone, with no padding.
+A causal model gives a token the same activations in every row that has the same tokens up to it. So only attention
+needs whole rows, and every other layer runs on the distinct tokens alone, with no padding.
 """
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,7 +28,7 @@ class SharedPrefixes:
         prefixes = sorted((rows[row, : needed[row]].tolist(), row) for row in range(len(rows)))
         tokens, places = np.zeros(rows.shape, np.int64), list[int]()
         # In sorted order, no earlier row shares more with a row than the one just before it.
-        for (before, neighbour), (own, row) in zip([([], 0), *prefixes], prefixes, strict=False):
+        for (before, neighbour), (own, row) in itertools.pairwise([(list[int](), 0), *prefixes]):
             shared = next((at for at, token in enumerate(before) if token != own[at]), len(before))
             tokens[row, :shared] = tokens[neighbour, :shared]
             tokens[row, shared : len(own)] = np.arange(len(own) - shared) + len(places)

@@ -46,10 +46,11 @@ class OptimConfig:
         require(self, ("momentum",), lambda value: 0 <= value < 1, "at least 0 and below 1")
         require(self, ("betas",), lambda pair: all(0 <= beta < 1 for beta in pair), "at least 0 and below 1")
 
-    def resolved(self, steps: int, dim: int, pretrained: bool) -> "OptimConfig":
+    def resolved(self, steps: int, dim: int, caution: float = 1) -> "OptimConfig":
+        """`caution` divides the default learning rate."""
         narrow = min(1.0, 128 / dim)
         usual = {"adamw": 3e-3 * narrow, "muon": 6e-3 * narrow**0.5, "lamb": 1e-2, "sgd": 0.3}[self.optimizer]
-        max_lr = float(f"{usual / (10 if pretrained else 1):.2g}") if self.max_lr is None else self.max_lr
+        max_lr = float(f"{usual / caution:.2g}") if self.max_lr is None else self.max_lr
         min_lr = float(f"{max_lr / 10:.12g}") if self.min_lr is None else self.min_lr
         if min_lr > max_lr:
             raise UsageError(

@@ -23,6 +23,13 @@ MOST_SOURCES = 9  # with a chart of their own validation loss
 TITLES = {
     "loss": "Training loss",
     "val_loss": "Validation loss",
+    "reward": "Reward",
+    "val_reward": "Validation reward",
+    "completion_length": "Tokens in a completion",
+    "margin": "Margin of the chosen reply",
+    "accuracy": "Share of pairs in the right order",
+    "val_accuracy": "The same in validation",
+    "kl": "Divergence from the first weights",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm",
     "tokens_per_second": "Throughput, tokens a second",

@@ -14,7 +14,7 @@ from samestep.data.records import MAX_LINE_CHARS
 from samestep.errors import NewerFormat, RunError, UsageError
 from samestep.upgrade import run as upgrade
 
-FORMAT = 1
+FORMAT = 2  # 1 had no row for step 0, and is read as it is
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
 # The fields of a recipe that are hashes, not flags.
@@ -37,7 +37,7 @@ def _stored(record: Mapping[str, Any]) -> dict[str, Any]:
 def _checked(record: Any, where: str) -> dict[str, Any]:
     if not isinstance(record, dict) or not isinstance(record.get("step"), int):
         raise ValueError("it has no step")
-    if record.get("format", FORMAT) != FORMAT:
+    if record.get("format", FORMAT) not in (1, FORMAT):
         raise NewerFormat(f"{where} has format {record['format']}; upgrade samestep to read it")
     return record
 
@@ -51,7 +51,9 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 
 def read_metrics(run: Path, warn: Callable[[str], None] = lambda text: None) -> list[dict[str, Any]]:
-    """One row a step. Spoiled lines are skipped with a warning, and a last one that a crash cut short without."""
+    """One row a step, after one for step 0 if the run validated its first weights.
+
+    Spoiled lines are skipped with a warning, and a last one that a crash cut short without."""
     path = run / METRICS
     try:
         lines = list(_lines(path))
@@ -101,7 +103,7 @@ class MetricsLog:
         ):  # a spoiled line may claim any step, so none but `step` ends the search
             read += len(line)
             with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-                if line.endswith(b"\n") and 0 < (logged := json.loads(line)["step"]) <= step:
+                if line.endswith(b"\n") and step and 0 <= (logged := json.loads(line)["step"]) <= step:
                     end = read
                     if logged == step:
                         break

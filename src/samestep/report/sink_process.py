@@ -24,7 +24,7 @@ def _scalars(row: Row) -> dict[str, float]:
 
 def _earlier(header: Row, start: int) -> list[Row]:
     """Rows from step `start` on that were logged before this process began."""
-    if start > header["step"]:
+    if start > header["step"] or not header["step"]:
         return []
     return [row for row in read_metrics(Path(header["out"])) if start <= row["step"] <= header["step"]]
 
@@ -34,7 +34,7 @@ def to_tensorboard(header: Row, rows: Iterable[Row]) -> None:
 
     folder = Path(header["out"], "tensorboard")
     before = len(list(folder.glob("events.*")))
-    first = header["step"] + 1 if before else 1
+    first = header["step"] + 1 if before and header["step"] else 0
     # The purge hides steps that are about to be taken again. Without a suffix, files are named by the second.
     writer = SummaryWriter(str(folder), purge_step=first, flush_secs=5, filename_suffix=f".{before:04d}")
     for part in (_earlier(header, first), rows):
@@ -61,7 +61,7 @@ def to_wandb(header: Row, rows: Iterable[Row]) -> None:
     run.config.update(header["recipe"], allow_val_change=True)  # --steps may have risen
     # W&B takes no step twice. Those taken again after a resume have the same numbers anyway.
     first = run.step
-    for part in (_earlier(header, max(first, 1)), rows):
+    for part in (_earlier(header, first), rows):
         for row in part:
             if row["step"] >= first:
                 run.log(_scalars(row), step=row["step"], commit=True)

@@ -15,6 +15,9 @@ def find_spike(rows: Sequence[Mapping[str, Any]]) -> tuple[int, str]:
     for row in rows:
         if row.get("skipped") and "tokens_per_second" in row:  # a step of --skip-steps has no speed
             return row["step"], f"step {row['step']} is the first whose loss or gradient is not finite"
+    if rewarded := [row for row in rows if is_number(row.get("reward"))]:  # GRPO's loss says little
+        step = min(rewarded, key=lambda row: row["reward"])["step"]
+        return step, f"step {step} has the lowest reward"
     taken = [row for row in rows if is_number(row.get("loss"))]
     if len(taken) < 2:
         return rows[-1]["step"], f"there are no losses to compare, and step {rows[-1]['step']} is the last"

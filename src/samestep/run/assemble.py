@@ -1,13 +1,23 @@
-"""From a `RunSpec` to this rank's module and the weights that fill it."""
+"""From a `RunSpec` to this rank's module, the weights that fill it, and its objective."""
+
+from typing import Any
 
 import torch
 from torch import nn
 
+from samestep.data.micro_batches import TokenBatches
 from samestep.engine.module import ShardedModule
+from samestep.engine.objective import Objective
 from samestep.mesh.mesh import Mesh
 from samestep.mesh.shard import Shard
 from samestep.mesh.slices import Slices
 from samestep.models.spec import FirstWeights, ModelSpec, Options
+from samestep.objectives.choose import choose_objective
+from samestep.objectives.dpo import Dpo
+from samestep.objectives.grpo import Grpo
+from samestep.objectives.policy import Policy
+from samestep.objectives.rewards import Rewards
+from samestep.objectives.rollouts import Rollouts
 from samestep.ops.choose import choose_ops
 from samestep.ops.reference import Ops
 from samestep.run.spec import RunSpec
@@ -15,7 +25,8 @@ from samestep.run.spec import RunSpec
 
 def ops_of(spec: RunSpec) -> Ops:
     kernels = spec.config.kernels
-    return choose_ops(kernels.ops or "tuned", spec.device, bool(kernels.flash), bool(kernels.compile))
+    ops = choose_ops(kernels.ops or "tuned", spec.device, bool(kernels.flash), bool(kernels.compile))
+    return ops.invariant() if spec.config.tuning.objective == "grpo" else ops
 
 
 def build(spec: RunSpec, ops: Ops, plain: bool = False) -> tuple[nn.Module, FirstWeights]:
@@ -48,6 +59,22 @@ def lay_out(
         for name, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
             setattr(owner, name, buffer.to(mesh.device))
     return ShardedModule(module, mesh, dtype, zero, tensors_of(model, slices))
+
+
+def objective_of(spec: RunSpec, sharded: ShardedModule, batches: TokenBatches) -> Objective[Any]:
+    """Collective: the objective that --objective and --rule name."""
+    config, policy = spec.config, Policy(spec.model, sharded, sharded.mesh)
+    if config.tuning.needs_reference:
+        sharded.add_reference()
+    if config.tuning.objective == "dpo":
+        return Dpo(policy, batches, config.tuning.dpo_beta)
+    if config.tuning.objective == "grpo":
+        # Half, so that the ranks that wait for a reward hear of it before they give up.
+        rewards = Rewards(spec.reward_code, config.layout.timeout / 2, config.step.steps)
+        return Grpo(
+            Rollouts(policy, rewards, spec.corpus.tokenizer), batches, config.tuning, config.step.seed
+        )
+    return choose_objective(spec.model, sharded.module, config.settings())
 
 
 def parameter_counts(model: ModelSpec) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from samestep.checkpoint.saved import save_copy
 from samestep.checkpoint.session import CheckpointSession, Health, mention_platform_change
 from samestep.config.file import config_text
 from samestep.config.recipe import describe, other_run
-from samestep.config.resolve import unused_by
+from samestep.config.resolve import unused_in
 from samestep.earlier import as_earlier, values_at
 from samestep.engine.callback import Callback
 from samestep.engine.replicas import replicas_of_weights
@@ -37,6 +37,8 @@ class Progress:
     best_step: int | None = None
     skipped_in_a_row: int = 0
     running_hash: str = ""
+    first_val_loss: float | None = None  # before the first step
+    reward_failed: bool = False  # after this step, so a resume may bring a mended one
 
 
 class Checkpointer(Callback):
@@ -56,7 +58,7 @@ class Checkpointer(Callback):
         self._folder: LiveFolder | None = None  # on rank 0
         self._hf_files = hf_files.pack(spec.hf_files)
         self._texts = {  # the config first: it is what marks the folder as a run's
-            run_folder.CONFIG: config_text(spec.config, spec.record, unused_by(spec.config.kind)),
+            run_folder.CONFIG: config_text(spec.config, spec.record, unused_in(spec.config)),
             run_folder.TOKENIZER: spec.corpus.tokenizer.to_json(),
         }
         self.saver = store.Saver(

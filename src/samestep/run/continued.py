@@ -18,6 +18,7 @@ from samestep.data.tokenizer import Tokenizer
 from samestep.errors import Remedy, UsageError, flag_words, instead, retry
 from samestep.hf.locate import find_model
 from samestep.models.kinds import KINDS
+from samestep.objectives.rewards import target_of
 from samestep.report.metrics import METRICS
 from samestep.run.data import Corpora, read_tokenizer, refuse_leaks
 from samestep.run.run_folder import CONFIG
@@ -50,7 +51,7 @@ class Continued(Start, ABC):
     def _require_same_kind(self) -> None:
         """These flags decide which others mean anything, so they are compared first."""
         before, given = self.before, self.given.values
-        was = {"kind": before.kind, "lora": before.model.lora or 0}
+        was = {"objective": before.tuning.objective, "kind": before.kind, "lora": before.model.lora or 0}
         if given.get("rule", before.step.rule) not in KINDS[before.kind].rules:
             was["rule"] = before.step.rule
         if found := changes(was, was | {name: given[name] for name in was if name in given}):
@@ -118,6 +119,9 @@ class Resume(Continued):
         found = other_run(recorded, spec.recipe)
         if steps < recorded["steps"]:
             found["steps"] = recorded["steps"], steps
+        is_mended = self.checkpoint["progress"].get("reward_failed")
+        if recorded.get("reward") != spec.recipe.get("reward") and not is_mended:
+            found["reward"] = " ".join(recorded["reward"]), " ".join(spec.recipe["reward"])
         if not found:
             return
         if found.keys() - BRANCHABLE or "portable_version" in found:
@@ -155,6 +159,8 @@ class Resume(Continued):
             for name, value in now.values.items()
             if name != "ckpt" and (value != before[name] or now.origin(name) == Origin.COMMAND)
         }
+        if "reward" in wanted:
+            wanted["reward"] = [target_of(each) for each in self.named_rewards]
         words = ["train", *wanted.pop("corpus", ()), "--from", str(self.checkpoint.path)]
         if self.request.stop_after:
             wanted["stop_after"] = self.request.stop_after
@@ -253,6 +259,11 @@ class Branch(Continued):
             raise UsageError(
                 f"{where} has dropped SGD's momentum; branch from its parent's checkpoint instead"
             )
+        if config.tuning.needs_reference and not self.before.tuning.needs_reference:
+            raise UsageError(
+                f"{where} has not kept its first weights, which --kl needs. To hold a new run to this checkpoint's, "
+                f"start it with --init {self.checkpoint.path}"
+            )
         if taken := [each for each in config.step.skip_steps if each <= step and not spec.leaves_out(each)]:
             raise UsageError(
                 f"{where} has taken step {taken[0]} already; to skip it, branch from an earlier checkpoint"
@@ -262,7 +273,8 @@ class Branch(Continued):
     def refuse(self, found: Changes) -> NoReturn:
         path = self.checkpoint.path
         raise UsageError(
-            f"--from {path} cannot change the model's shape, its tokens or the optimizer's kind: {describe(found)}. "
+            f"--from {path} cannot change the model's shape, its tokens, the objective or the optimizer's kind: "
+            f"{describe(found)}. "
             f"Undo that, or start from its weights alone with --init {path}",
             _undone(found),
         )

@@ -21,7 +21,9 @@ from samestep.data.leaks import share_trained_on
 from samestep.data.mixture import DataPhase, Rows
 from samestep.data.sources import select
 from samestep.data.tokenizer import Tokenizer
+from samestep.data.train_tokenizer import bpe_size
 from samestep.errors import UsageError, retry
+from samestep.generate.corpus import PromptCorpus, prepare_prompts
 from samestep.mesh import hardware
 
 NEW_MODEL_CONTEXT = 8192  # the most that the data gets by default where no model sets a limit
@@ -48,7 +50,8 @@ def is_chat(data: DataConfig, files: Files, *, text_field_given: bool, measuring
 def with_chat_defaults(flags: Flags, files: Files) -> Flags:
     """Add the defaults for conversations. They are not compiled, since that would need them padded."""
     config = TrainConfig.of(flags.values)
-    if not is_chat(config.data, files, text_field_given=flags.is_chosen("text_field")):
+    is_text_field = flags.is_chosen("text_field")
+    if config.tuning.is_supervised and not is_chat(config.data, files, text_field_given=is_text_field):
         return flags
     if config.step.tokens:
         raise UsageError(
@@ -81,6 +84,7 @@ def read_corpus(
     notify: Callable[[str], None] = lambda remark: None,
     *,
     measuring: bool = False,
+    objective: str = "cross-entropy",
 ) -> tuple[text.Corpus, Files]:
     """Return the corpus, and the model's `files` with the template that it went through."""
     if not data.chat:
@@ -92,14 +96,27 @@ def read_corpus(
             )
         return corpus, files
     selection = select(data, notify, measuring)
+    if tokenizer is None and objective != "cross-entropy" and bpe_size(data.tokenizer):
+        raise UsageError(
+            f"--objective {objective} tunes a model that has its tokens already; name it with --init"
+        )
     tokenizer = tokenizer or learn_tokenizer(selection, data, notify)
     template, files = hf_files.chat_template(files, data.chat_template, tokenizer, seq)
-    return prepare_conversations(selection, data, tokenizer, template, notify), files
+    if objective == "grpo":
+        return prepare_prompts(selection, data, tokenizer, template, files, notify), files
+    return prepare_conversations(
+        selection, data, tokenizer, template, notify, paired=objective == "dpo"
+    ), files
 
 
-def fitting_seq(corpus: ChatCorpus, usual: int, context: int) -> int:
-    """The default --seq: enough for the longest row, as far as the model's context allows."""
+def fitting_seq(corpus: ChatCorpus, usual: int, context: int, new_tokens: int) -> int:
+    """The default --seq: enough for the longest row, as far as the model's context allows.
+
+    A prompt's row has up to `new_tokens` more.
+    """
     lengths = corpus.lengths
+    if isinstance(corpus, PromptCorpus):
+        return min(context, max(usual, -(-(int(lengths.max()) + 1 + new_tokens) // 64) * 64))
     longest, cut = int(lengths.max()), int((lengths > context).sum())
     if cut > max(len(lengths) / 20, min(3, len(lengths) / 4)):
         raise UsageError(
@@ -137,18 +154,18 @@ class Corpora:
 
     def with_files(self, config: TrainConfig) -> tuple[text.Corpus, Files]:
         """Read a phase's corpus. The model's files come with the template that it went through."""
-        data, seq = config.data, config.model.seq
+        data, seq, objective = config.data, config.model.seq, config.tuning.objective
         if data.val_tokens:  # only 0 changes which files are read
             data = replace(data, val_tokens=None)
         if data.chat_template == self._kept_template:
             data = replace(data, chat_template=None)
         if not self._read:
             corpus, self.files = self._read[data] = read_corpus(
-                data, self.tokenizer, self.files, seq, self._notify
+                data, self.tokenizer, self.files, seq, self._notify, objective=objective
             )
             self.tokenizer = corpus.tokenizer
         elif data not in self._read:
-            self._read[data] = read_corpus(data, self.tokenizer, self.files, seq)
+            self._read[data] = read_corpus(data, self.tokenizer, self.files, seq, objective=objective)
         return self._read[data]
 
     def read(self, config: TrainConfig) -> text.Corpus:

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +10,15 @@ import numpy as np
 from samestep.checkpoint.manifest import Manifest
 from samestep.config.flags import Settings
 from samestep.data.mixture import Rows
+from samestep.data.tokenizer import Tokenizer
 from samestep.engine.callback import Callback
 from samestep.engine.engine import Engine
 from samestep.engine.reducer import Reduced
 from samestep.errors import UsageError, retry
 from samestep.mesh.launch import launch
 from samestep.mesh.rendezvous import current_job
+from samestep.objectives.grpo import Grpo, advantages_of
+from samestep.objectives.rollouts import Group
 from samestep.report.spike import find_spike
 from samestep.run.job import connect_for
 from samestep.run.memory import require_room
@@ -35,7 +37,7 @@ def inspect(run: Path, step: int | None, flags: Settings, notify: Notify, warn: 
     `flags` give the layout, and files that have moved.
     """
     stored = StoredRun(run, warn)
-    log = {row["step"]: row for row in stored.rows}
+    log = {row["step"]: row for row in stored.rows if row["step"]}
     if not log:
         raise UsageError(f"{run} has taken no step yet")
     if step is None:
@@ -72,19 +74,6 @@ def inspect(run: Path, step: int | None, flags: Settings, notify: Notify, warn: 
     }
 
 
-@dataclass
-class _OneRow:
-    source: Rows
-    index: int
-    seq: int
-
-    def __len__(self) -> int:
-        return 1
-
-    def rows(self, windows: np.ndarray) -> np.ndarray:
-        return self.source.rows(np.array([self.index]))
-
-
 class _GradientNorms(Callback):
     """Measures the norm of each tensor's mean gradient."""
 
@@ -105,6 +94,39 @@ class _GradientNorms(Callback):
         self.norms = {name: math.sqrt(square) / targets for name, square in squares.items()}
 
 
+def _text_and_loss(trainer: Trainer, source: Rows, index: int) -> dict[str, Any]:
+    """Collective. A pair has two texts."""
+    texts = []
+    for ids in source.rows(np.array([index])):
+        last_target = np.flatnonzero(ids >= 0)[-1]  # ~id is no target, and only padding follows the last
+        texts.append(
+            trainer.spec.corpus.tokenizer.decode(np.where(ids < 0, ~ids, ids)[: last_target + 1].tolist())
+        )
+    loss, count = trainer.measure(source, np.array([index]))["loss"]
+    return {
+        "loss": loss / count if count else math.nan,
+        **dict(zip(("text", "rejected"), texts, strict=False)),
+    }
+
+
+def _completions(group: Group, tokenizer: Tokenizer) -> dict[str, Any]:
+    completions = [
+        {
+            "text": group.texts[number],
+            "token_ids": completion.ids,
+            "logprobs": completion.log_probs,
+            "reward": group.rewards[number],
+            "rewards": {name: scores[number] for name, scores in group.answer.scores.items()},
+            "advantage": advantage,
+        }
+        for number, (completion, advantage) in enumerate(
+            zip(group.completions, advantages_of(group.rewards), strict=True)
+        )
+    ]
+    prompt = {"text": tokenizer.decode(group.example.ids), "token_ids": group.example.ids}
+    return prompt | {"completions": completions, "logged": group.answer.logged}
+
+
 def _replay(spec: RunSpec, start: Manifest | None, step: int) -> dict[str, Any]:
     with connect_for(spec) as mesh:
         trainer = Trainer(spec, mesh)
@@ -112,15 +134,17 @@ def _replay(spec: RunSpec, start: Manifest | None, step: int) -> dict[str, Any]:
         for _ in trainer.replay(step - 1):
             pass
         trainer.pin_threads(step)
-        rows, mixture = [], trainer.batches.mixture
-        for number, (source, index) in enumerate(mixture.picks(step, 0, trainer.batches.batch)):
-            ids = source.rows(np.array([index]))[0]
-            last_target = np.flatnonzero(ids >= 0)[-1]  # ~id is no target, and only padding follows the last
-            text = spec.corpus.tokenizer.decode(np.where(ids < 0, ~ids, ids)[: last_target + 1].tolist())
-            loss, _ = trainer.mean_loss([_OneRow(source, index, source.seq)])
-            rows.append({"row": number, "source": source.origin(index), "loss": loss, "text": text})
+        objective, picks = trainer.objective, trainer.batches.mixture.picks(step, 0, trainer.batches.batch)
+        rows = [
+            {"row": number, "source": source.origin(index)} for number, (source, index) in enumerate(picks)
+        ]
+        if not isinstance(objective, Grpo):  # whose completions only the step itself draws
+            details = [_text_and_loss(trainer, *pick) for pick in picks]
         trainer.engine.callbacks.append(gradient := _GradientNorms(trainer.engine))
         row = trainer.step(even_if_left_out=True).row
+    if isinstance(objective, Grpo):
+        details = [_completions(group, spec.corpus.tokenizer) for group in objective.groups]
+    rows = [each | more for each, more in zip(rows, details, strict=True)]
     # What is not finite is what the user is looking for, so it goes first.
     largest = sorted(gradient.norms.items(), key=lambda item: -math.inf if math.isnan(item[1]) else -item[1])
     figures = {name: row[name] for name in ("step", "loss", "lr", "grad_norm")}

@@ -110,8 +110,8 @@ class TrainFlags(TypedDict, total=False):
     skip_steps: int | Sequence[int] | None
     """Leave these steps out. Every other step keeps its rows and its learning rate."""
     batch: int | None
-    """Sequences in a step over all ranks, before --accum-steps. Default: 32; 8 for conversations; 16 under
-    --rule eqprop."""
+    """Sequences, pairs or prompts in a step over all ranks, before --accum-steps. Default: 32; 8 for
+    conversations; 16 under --rule eqprop."""
     accum_steps: int | None
     """Multiplies --batch. Only the product matters. Default: 1."""
     micro_batch: int | None
@@ -123,6 +123,21 @@ class TrainFlags(TypedDict, total=False):
     """Decides the initial weights, the order of the data and all noise. Default: 0."""
     rule: Literal["backprop", "eqprop", "adjoint", "bptt"] | None
     """How gradients are made. Every rule but the first brings its own kind of model. Default: backprop."""
+    objective: Literal["cross-entropy", "dpo", "grpo"] | None
+    """dpo learns from chosen and rejected replies, and grpo from the --reward of the model's own completions.
+    Default: cross-entropy."""
+    dpo_beta: float | None
+    """How closely DPO holds the model to its first weights. Default: 0.1."""
+    reward: str | Sequence[str] | None
+    """FILE.py:NAME, a function with TRL's signature that scores completions. Several are added up."""
+    generations: int | None
+    """Completions of each prompt, which GRPO compares with one another. Default: 8."""
+    max_new_tokens: int | None
+    """The most tokens in a completion. Default: 256."""
+    temperature: float | None
+    """At which completions are drawn. Default: 1.0."""
+    kl: float | None
+    """The weight of GRPO's penalty for moving from the first weights, which TRL calls beta. Default: 0.0."""
     optimizer: Literal["adamw", "lamb", "muon", "sgd"] | None
     """muon updates the hidden matrices, and leaves the rest to AdamW. Default: adamw."""
     max_lr: float | None

@@ -8,10 +8,11 @@ from typing import Any
 
 from samestep.checkpoint.model_file import weights_sha256
 from samestep.engine.running_hash import chain
-from samestep.errors import RunError, instead
+from samestep.errors import RunError, instead, retry
 from samestep.files import beside
 from samestep.mesh.watch import RankLost
-from samestep.report.metrics import read_summary
+from samestep.objectives.rewards import RewardError
+from samestep.report.metrics import finite, read_summary
 from samestep.run import assemble, rescue
 from samestep.run.checkpointer import Checkpointer
 from samestep.run.listener import Listener
@@ -33,6 +34,18 @@ def train(trainer: Trainer, listener: Listener, signals: list[int]) -> dict[str,
             if step := rescue.save(checkpointer):
                 raise RankLost(f"{error}. The others have saved step {step}", error.hung) from error
             raise
+        except RewardError as error:
+            raise _save_for_a_mended_reward(checkpointer, error) from None
+
+
+def _save_for_a_mended_reward(checkpointer: Checkpointer, error: RewardError) -> RewardError:
+    """A reward fails between two updates, and on all ranks at once, so no step is lost."""
+    step = checkpointer.trainer.steps_done
+    checkpointer.progress.reward_failed, checkpointer.needs_resave = True, bool(step)
+    checkpointer.save(background=False)
+    saved = f"Step {step} is saved" if step else "No step has been taken"
+    remedy = retry(out=checkpointer.out, resume=True)
+    return RewardError(f"{error}\n{saved}. Mend the reward, and go on with --resume", remedy)
 
 
 def _train(
@@ -43,8 +56,14 @@ def _train(
     began = last_saved = time.monotonic()
     checkpointer.start()
     progress, speed = checkpointer.progress, Speedometer(trainer)
-    first_step, stopped_by, validated = trainer.steps_done, 0, None
+    first_step, stopped_by, validated = trainer.steps_done, 0, dict[str, float]()
     listener.started(spec, first_step)
+
+    if not first_step and spec.config.model.init and trainer.validation and output.eval_every:
+        baseline = {"step": 0, **trainer.evaluate(output.eval_batches)}
+        progress.first_val_loss = finite(baseline["val_loss"])
+        checkpointer.log(baseline)
+        listener.stepped(baseline)
 
     last = min(spec.stop_after or steps, steps)
     while trainer.steps_done < last and not stopped_by:
@@ -57,7 +76,7 @@ def _train(
         )
         row["hash"] = progress.running_hash = chain(progress.running_hash, result.checksum)
         stop_signals, overdues, ready = zip(*result.votes, strict=True)
-        step, stopped_by = trainer.steps_done, int(max(stop_signals))
+        step, stopped_by, progress.reward_failed = trainer.steps_done, int(max(stop_signals)), False
 
         if result.skipped:
             progress.skipped_in_a_row += 1
@@ -68,11 +87,12 @@ def _train(
         if advice := trainer.objective.advice():
             listener.warn(advice)
         if step == steps or (output.eval_every and step % output.eval_every == 0):
-            if measured := _validate(trainer, checkpointer, last=step == steps):
-                row |= {"val_loss": measured[0]} | {
-                    f"val_loss/{name}": loss for name, loss in measured[1].items()
-                }
-            validated = measured if step == steps else None
+            try:
+                row |= (measured := _validate(trainer, checkpointer, last=step == steps))
+            except RewardError:
+                checkpointer.log(row)
+                raise
+            validated = measured if step == steps else {}
         checkpointer.log(row)
         listener.stepped(row)
 
@@ -92,12 +112,17 @@ def _train(
         if goes_on and (kept_for_good or (due and not result.skipped)):
             checkpointer.save(background=True)
             last_saved = time.monotonic()
+    if first_step == steps and progress.reward_failed:  # in the last validation
+        validated, progress.reward_failed = _validate(trainer, checkpointer, last=True), False
+        checkpointer.needs_resave = True  # with the reward that has worked
     checkpointer.save(background=False)
 
     # A signal leaves no time to validate.
-    if validated is None and not stopped_by and trainer.validation:
+    if not validated and not stopped_by and trainer.validation:
         validated = trainer.evaluate()
-    val_loss, val_losses = validated or (None, {})
+    val_losses = {
+        name.partition("/")[2]: validated[name] for name in validated if name.startswith("val_loss/")
+    }
     core, embedding = assemble.parameter_counts(spec.model)
     summary = {
         "step": trainer.steps_done,
@@ -105,7 +130,9 @@ def _train(
         "weights_sha256": weights_sha256(trainer.full_weights()),
         "first_loss": progress.first_loss,
         "train_loss": progress.train_loss,
-        "val_loss": val_loss,
+        **({} if progress.first_val_loss is None else {"first_val_loss": progress.first_val_loss}),
+        "val_loss": None,
+        **{name: mean for name, mean in validated.items() if not name.startswith("val_loss/")},
         **({"val_losses": val_losses} if val_losses else {}),
         "best_val_loss": progress.best_val_loss,
         "best_step": progress.best_step,
@@ -150,20 +177,18 @@ def _diverged(spec: RunSpec, step: int, skipped: int, saved_step: int) -> RunErr
     )
 
 
-def _validate(
-    trainer: Trainer, checkpointer: Checkpointer, last: bool
-) -> tuple[float, dict[str, float]] | None:
+def _validate(trainer: Trainer, checkpointer: Checkpointer, last: bool) -> dict[str, float]:
     """Measure the validation loss, and keep the model if it is the best so far."""
     if not len(trainer.validation):
         if last:
             checkpointer.save_best(None)
-        return None
+        return {}
     checkpointer.follow_folder()  # the best model may have been lost with it
     batches, best = trainer.config.output.eval_batches, checkpointer.progress.best_val_loss
-    loss, by_source = trainer.evaluate(0 if last else batches)
-    if math.isfinite(loss):
+    figures = trainer.evaluate(0 if last else batches)
+    if math.isfinite(loss := figures["val_loss"]):
         # The last figure covers more text than the earlier ones, so compare like with like too.
         again = last and best is not None and batches > 0
-        if best is None or loss < best or (again and trainer.evaluate(batches)[0] < best):
+        if best is None or loss < best or (again and trainer.evaluate(batches)["val_loss"] < best):
             checkpointer.save_best(loss)
-    return loss, by_source
+    return figures

@@ -66,6 +66,9 @@ def estimate(spec: RunSpec) -> Estimate:
         weights += updated * size
     elsewhere = resident * size * (1 - 1 / dp) if shared and zero else 0.0  # counted on other ranks too
 
+    if config.tuning.needs_reference:
+        weights += trained * size / (dp if zero == 3 else 1) + (updated * 4 if config.kernels.bf16 else 0)
+
     if zero < 2:
         gradients, in_transit, others = _local_gradients(spec, trained, size, shared, zero)
         elsewhere += others
@@ -128,7 +131,7 @@ def _local_gradients(
 
 
 def _activations(spec: RunSpec) -> int:
-    settings, tokens = spec.config.settings(), spec.micro_batch * spec.model.seq
+    settings, tokens = spec.config.settings(), spec.micro_batch * spec.config.tuning.rows * spec.model.seq
     training = spec.model.activations(tokens, settings, spec.device)
     # Validation keeps nothing for a backward pass, but may take more tokens at once.
     validating = spec.model.activations(max(tokens, EVAL_TOKENS), settings | {"recompute": True}, spec.device)

@@ -9,7 +9,7 @@ from samestep.config.history import History, Phase, merge_equal, to_earlier
 from samestep.config.length import LENGTHS
 from samestep.config.origins import FOLLOWS, Origin
 from samestep.config.request import Request
-from samestep.config.resolve import count_ranks, resolve
+from samestep.config.resolve import count_ranks, refuse_other_objectives, resolve
 from samestep.data.chat.corpus import ChatCorpus
 from samestep.errors import UsageError, flag, retry
 from samestep.mesh import hardware
@@ -52,6 +52,7 @@ def choose_start(request: Request, notify: Notify, warn: Notify) -> Start:
 def plan(start: Start) -> RunSpec:
     """Read the data, and complete the phases that are still to come."""
     request, source = start.request, start.source
+    refuse_other_objectives(request.given.values, start.draft[-1].config)
     asked = resolve(start.draft[-1].config, start.warn)
     _mention_displaced(request, asked, start.warn)
     _count_ranks(asked, request)  # so that a wrong layout is refused before the corpus is read
@@ -95,6 +96,7 @@ def plan(start: Start) -> RunSpec:
         slices_from_tp=not flags.is_chosen("slices") and config.layout.tp > 1,
         parent=start.parent,
         hf_files=files,
+        named_rewards=start.named_rewards,
     )
     start.check(spec)
     if "skip_steps" in request.flags and (last := max(config.step.skip_steps, default=0)) > config.step.steps:
@@ -109,7 +111,9 @@ def _fit_to_corpus(phase: Phase, corpora: Corpora, start: Start) -> Phase:
     config, corpus = phase.config, corpora.read(phase.config)
     seq, pretrained = config.model.seq, start.source.pretrained
     if isinstance(corpus, ChatCorpus) and not phase.flags.is_chosen("seq"):
-        seq = fitting_seq(corpus, seq, pretrained.context if pretrained else NEW_MODEL_CONTEXT)
+        seq = fitting_seq(
+            corpus, seq, pretrained.context if pretrained else NEW_MODEL_CONTEXT, config.tuning.max_new_tokens
+        )
     needed = corpus.tokenizer.vocab_size
     vocab_size = config.model.vocab_size or needed
     if vocab_size < needed:

@@ -26,7 +26,7 @@ def save(checkpointer: Checkpointer) -> int | None:
     There is none if the loss came in the middle of an update, or this rank's own group is not whole.
     """
     trainer, row = checkpointer.trainer, checkpointer.settled_row
-    if not is_possible(checkpointer.spec) or row is None or row["step"] != trainer.steps_done:
+    if not is_possible(checkpointer.spec) or row is None or not 0 < row["step"] == trainer.steps_done:
         return None
     # What waits for the lost rank in NCCL would block anything behind it in its stream.
     stream = torch.cuda.Stream() if trainer.mesh.device.type == "cuda" else None

@@ -1,6 +1,7 @@
-"""`samestep eval`: a saved model's loss on a text, by the arithmetic that its run validated with."""
+"""`samestep eval`: a saved model's loss or reward, by the arithmetic that its run validated with."""
 
 import copy
+import functools
 import math
 import sys
 from collections.abc import Callable
@@ -10,20 +11,26 @@ from typing import Any
 import torch
 
 from samestep.checkpoint.saved import SavedModel
-from samestep.engine.objective import Objective
+from samestep.config.flags import LayoutConfig
+from samestep.engine.module import ShardedModule
 from samestep.errors import RunError, UsageError, count_of, retry
+from samestep.generate.config import SamplingConfig
 from samestep.mesh import hardware, limits
 from samestep.mesh.launch import launch
 from samestep.mesh.mesh import Mesh, connect
 from samestep.mesh.rendezvous import current_job
 from samestep.models.spec import Options
 from samestep.objectives.choose import choose_objective
+from samestep.objectives.policy import Policy
+from samestep.objectives.rewards import Rewards, pinned
+from samestep.objectives.rollouts import Rollouts
 from samestep.ops.choose import choose_ops, usable_ops
+from samestep.report.metrics import finite
 from samestep.run.assemble import lay_out
 from samestep.run.memory import KERNELS
 from samestep.run.score_config import ScoreConfig
-from samestep.run.score_text import Replies, Text, choose_text, run_settings
-from samestep.run.validation import mean_loss, rows_in_a_pass
+from samestep.run.score_text import Replies, Text, choose_text, new_tokens, run_settings
+from samestep.run.validation import Measure, Measured, means, measure_by, rows_in_a_pass
 
 FORMAT = 1
 # Starting a rank on another GPU takes seconds, which only this many passes pay for.
@@ -39,6 +46,8 @@ class Task:
     bf16: bool
     device: str
     threads: int
+    reward: tuple[str, ...]
+    sampling: SamplingConfig  # for a reward
 
 
 def score(
@@ -60,6 +69,9 @@ def score(
     text = choose_text(saved, paths, config, seq, notify)
     if isinstance(text, Replies):
         seq = text.parts[0].seq  # by default, enough for the longest
+    if config.reward:  # completions end with the context
+        saved = copy.copy(saved)
+        saved.spec = replace(saved.spec, config=replace(saved.config, seq=seq))
     bf16 = config.bf16
     if bf16 is None:
         bf16 = bool(saved.recipe.get("bf16"))
@@ -72,7 +84,9 @@ def score(
             f"a model of kind {saved.spec.kind} is computed in fp32 only; leave --bf16 out", retry(bf16=None)
         )
     rows = rows_in_a_pass(saved.recipe.get("micro_batch", 0) * saved.config.seq, seq)
-    task = Task(saved, text, seq, rows, bf16, device, run_settings(saved).get("threads", 1))
+    sampling = SamplingConfig(new_tokens(saved, config), config.temperature, seed=config.seed)
+    threads = run_settings(saved).get("threads", 1)
+    task = Task(saved, text, seq, rows, bf16, device, threads, pinned(config.reward), sampling)
 
     targets, available = text.targets, hardware.workers(device, task.threads)
     if device == "cuda" and (config.ranks or 1) > available:
@@ -87,26 +101,35 @@ def score(
             retry(ranks=None),
         )
     job = current_job()
-    ranks = config.ranks or max(1, min(available, targets // (rows * seq) // PASSES_A_RANK[device]))
+    prompts = sum(map(len, text.parts)) if config.reward else 0
+    passes = prompts or targets // (rows * seq)
+    ranks = config.ranks or max(1, min(available, passes // PASSES_A_RANK[device]))
     ranks = job.size if job else ranks
-    notify(f"measuring {targets:,} tokens with {count_of(ranks, 'rank')} on {device}")
+    work = f"completing {count_of(prompts, 'prompt')}" if prompts else f"measuring {targets:,} tokens"
+    notify(f"{work} with {count_of(ranks, 'rank')} on {device}")
     if job or ranks == 1:
-        loss = _mean_loss(task, None)
+        loss, _, figures = _measure(task, None)
     else:
         shared = None
         if sys.platform == "linux" and not torch.cuda.device_count():  # forked ranks share one copy
             with hardware.one_thread():
                 shared = _load(task, torch.device("cpu"))
-        loss = launch(_mean_loss, ranks, task, shared)[0]
+        loss, _, figures = launch(_measure, ranks, task, shared)[0]
+    about = {"format": FORMAT, "model": saved.name, "step": saved.step}
+    about["split"] = "validation" if text.held_out else "all"
+    if config.reward:
+        drawn = {
+            "max_new_tokens": sampling.tokens,
+            "temperature": sampling.temperature,
+            "seed": sampling.seed,
+        }
+        return about | finite(figures) | {"prompts": prompts, **drawn, "bf16": bf16}
     if not math.isfinite(loss):
         raise RunError("the loss is not finite, so the model's run has diverged; try an earlier checkpoint")
 
     size = text.bytes
     return {
-        "format": FORMAT,
-        "model": saved.name,
-        "step": saved.step,
-        "split": "validation" if text.held_out else "all",
+        **about,
         "loss": loss,
         "perplexity": math.exp(loss) if loss < math.log(sys.float_info.max) else None,
         "bits_per_byte": loss * targets / size / math.log(2) if size > 0 else None,
@@ -117,21 +140,28 @@ def score(
     } | ({"t1": saved.config.t1} if "t1" in saved.spec.overridable_fields else {})
 
 
-def _load(task: Task, device: torch.device) -> Objective[Any]:
+def _load(task: Task, device: torch.device) -> ShardedModule:
     """The whole model, sliced and laid out as a trainer's, but with no gradients or optimizer."""
     saved = task.saved
     slices = saved.recipe.get("slices") or 1
     name = usable_ops(saved.recipe.get("ops", "tuned"), device.type, saved.spec.tuned)
     ops = choose_ops(name, device.type, saved.recipe.get("flash", True))
-    module, first = saved.spec.build(Options(ops))
+    module, first = saved.spec.build(Options(ops.invariant() if task.reward else ops))
     weights, dtype = saved.weights(first), torch.bfloat16 if task.bf16 else torch.float32
-    lay_out(saved.spec, module, Mesh(device), slices, dtype).fill(lambda tensor: weights(tensor.name))
+    sharded = lay_out(saved.spec, module, Mesh(device), slices, dtype)
+    sharded.fill(lambda tensor: weights(tensor.name))
     module.load_state_dict(saved.buffers(), strict=False)
-    return choose_objective(saved.spec, module, {})
+    return sharded
 
 
-def _mean_loss(task: Task, objective: Objective[Any] | None) -> float:
+def _measure(task: Task, sharded: ShardedModule | None) -> Measured:
     hardware.keep_freed_memory()
     with connect(task.device, threads=task.threads) as mesh:
-        objective = objective or _load(task, mesh.device)
-        return mean_loss(objective, mesh, task.text.sources(task.seq), task.rows)[0]
+        sharded, spec = sharded or _load(task, mesh.device), task.saved.spec
+        if task.reward:
+            rewards = Rewards(task.reward, LayoutConfig.timeout / 2, task.saved.recipe.get("steps", 1))
+            rollouts = Rollouts(Policy(spec, sharded, mesh), rewards, task.text.tokenizer)
+            measure: Measure = functools.partial(rollouts.measure, sampling=task.sampling)
+        else:
+            measure = measure_by(choose_objective(spec, sharded.module, {}), mesh, task.rows)
+        return means(measure, task.text.sources(task.seq))

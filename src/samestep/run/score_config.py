@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from samestep.errors import require
+from samestep.errors import UsageError, flag, require, retry
 
 
 @dataclass(frozen=True)
@@ -11,7 +11,15 @@ class ScoreConfig:
     """What is measured, and how."""
 
     held_out: bool = False
-    """CORPUS is the run's own: measure only its validation split."""
+    """Measure only CORPUS's validation split: the run's own, or else what a new run would hold out."""
+    reward: tuple[str, ...] = ()
+    """FILE.py:NAME. Complete each record's prompt, and give the mean reward in place of the loss."""
+    max_new_tokens: int | None = None
+    """With --reward, the most tokens in a completion. Default: the run's, or 256."""
+    temperature: float = 0.0
+    """With --reward, at which completions are drawn; 0 always takes the likeliest token, as validation does."""
+    seed: int = 0
+    """Of the completions, at a temperature above 0."""
     encoding: str | None = None
     """The encoding of text files that have no byte-order mark. Default: UTF-8."""
     token_bytes: Literal[2, 4] | None = None
@@ -38,3 +46,8 @@ class ScoreConfig:
     def __post_init__(self) -> None:
         require(self, ("seq", "t1", "ranks"), lambda value: value >= 1, "at least 1")
         require(self, ("seq", "t1", "ranks"), lambda value: value < 1 << 31, "below 2**31")
+        require(self, ("max_new_tokens",), lambda value: 1 <= value <= 1 << 20, "from 1 to 2**20")
+        require(self, ("temperature",), lambda value: value >= 0, "at least 0")
+        for name in ("max_new_tokens", "temperature", "seed"):
+            if getattr(self, name) and not self.reward:
+                raise UsageError(f"{flag(name)} has no effect without --reward", retry(**{name: None}))

@@ -15,6 +15,7 @@ from samestep.config.recipe import recipe_of
 from samestep.data.corpus import Corpus
 from samestep.data.mixture import Mixture
 from samestep.models.spec import ModelSpec
+from samestep.objectives import rewards
 from samestep.optim.schedule import learning_rate
 from samestep.run import run_folder
 from samestep.run.data import RunData
@@ -41,6 +42,7 @@ class RunSpec:
     slices_from_tp: bool = False
     parent: Manifest | None = None  # where a branch starts until it has a checkpoint of its own
     hf_files: Files = field(default_factory=dict)  # what an export will give back
+    named_rewards: tuple[str, ...] = ()  # the --reward of this very command, which alone may run
 
     @property
     def recipe(self) -> Settings:
@@ -54,6 +56,20 @@ class RunSpec:
             return self
         config = replace(self.history[index].config, layout=self.config.layout, output=self.config.output)
         return replace(self, config=config, model=self.models[index])
+
+    @property
+    def reward_code(self) -> tuple[str, ...]:
+        return rewards.code_for(self.config.tuning.reward, self.named_rewards)
+
+    @property
+    def changed_rewards(self) -> list[str]:
+        """The functions that stand in for others of their names, as they may in a replay."""
+        pairs = zip(self.reward_code, self.config.tuning.reward, strict=True)
+        return [
+            rewards.target_of(now)
+            for now, was in pairs
+            if rewards.identity_of(now) != rewards.identity_of(was)
+        ]
 
     @property
     def micro_batch(self) -> int:

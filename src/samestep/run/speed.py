@@ -36,6 +36,7 @@ class Speedometer:
         self._seconds += seconds
         self._exchange_ms += row["exchange_ms"]
         config = self._trainer.spec.at(int(row["step"])).config
+        targets = row.get("targets", targets)  # where the loss is a mean over something other than tokens
         # Of conversations only the targets count, and their number varies.
         tokens, counted = (
             (int(targets), {"targets": int(targets)})

@@ -17,6 +17,7 @@ from samestep.config.recipe import describe, other_run, recipe_of
 from samestep.config.request import Request, absolute
 from samestep.data.tokenizer import Tokenizer
 from samestep.errors import UsageError
+from samestep.objectives import rewards
 from samestep.run.data import Corpora, read_tokenizer, refuse_leaks, with_chat_defaults, with_pinned_datasets
 from samestep.run.pretrained import ModelSource, pretrained_settings, pretrained_tokenizer
 from samestep.run.run_folder import refuse_if_checkpoints_are_gone
@@ -46,7 +47,18 @@ class Start:
         )
         given = request.given
         self.given = given.updated(with_pinned_datasets(given.values, file.settings))
+        self.named_rewards = rewards.pinned(request.flags.get("reward", ()))
+        self.given = self._with_rewards(self.given)
         self.code = given.values.get("model") if "model" in request.flags else None
+
+    def _with_rewards(self, given: Flags) -> Flags:
+        """Put the hash in the name of each reward. A config or a stored run cannot name one by itself."""
+        if self.named_rewards:
+            known = [each for phase in self.stored for each in phase.flags.values.get("reward", ())]
+            return given.updated({"reward": rewards.pinned(self.named_rewards, known)})
+        if stored := (self.stored[-1].flags.values | given.values).get("reward"):
+            raise rewards.not_named(stored)
+        return given
 
     @cached_property
     def asked(self) -> Settings:
@@ -138,7 +150,7 @@ class Fresh(Start):
 
     def _require_a_run_to_start(self) -> None:
         """A requeued job repeats its first command. One with only the flags of a resume has a mistyped --out."""
-        of_a_resume = (*LENGTHS, "model")
+        of_a_resume = (*LENGTHS, "model", "reward")
         named = [name for name in self.given.values if ROLES[name] in ("fixed", "recipe", "files")]
         if all(name in of_a_resume for name in named):
             raise UsageError(
@@ -220,6 +232,17 @@ class Replay(Start):
         # The run that it started from may have gone on since.
         if kept.is_file() and read_header(kept)[0]["weights_sha256"] == self.record.init_sha256:
             self.stored = tuple(phase.updated({"init": str(kept)}) for phase in self.stored)
+
+    def _with_rewards(self, given: Flags) -> Flags:
+        """Each phase keeps its own, for which the named ones are the code."""
+        return super()._with_rewards(given).without("reward")
+
+    def check(self, spec: RunSpec) -> None:
+        for phase in spec.history:
+            if changed := spec.at(phase.first_step).changed_rewards:
+                self.notify(
+                    f"{changed[0]} is not the source that the run had from step {phase.first_step} on"
+                )
 
     def tokenizer(self) -> Tokenizer:
         return self.run.tokenizer()

@@ -6,6 +6,7 @@ import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from samestep.checkpoint.manifest import Manifest
 from samestep.checkpoint.session import load_engine
 from samestep.config.history import index_at
 from samestep.data.micro_batches import TokenBatches
+from samestep.data.mixture import Rows
 from samestep.engine import guards
 from samestep.engine.callback import StepResult
 from samestep.engine.engine import Engine
@@ -23,7 +25,7 @@ from samestep.mesh.mesh import Mesh
 from samestep.mesh.partition import FlatShard
 from samestep.mesh.shard import Shard
 from samestep.models.spec import FirstWeights
-from samestep.objectives.choose import choose_objective
+from samestep.objectives.policy import Totals
 from samestep.run import assemble, validation
 from samestep.run.spec import RunSpec
 
@@ -61,8 +63,8 @@ class Trainer:
         if self.config.kernels.compile:
             spec.model.compile(self.model, settings)
 
-        self.objective = choose_objective(spec.model, self.model, settings)
         self.batches = TokenBatches(spec.dataset(), step.sequences, spec.micro_batch)
+        self.objective = assemble.objective_of(spec, sharded, self.batches)
         self.engine = Engine(
             sharded,
             self.objective,
@@ -91,6 +93,9 @@ class Trainer:
         else:
             weights = first or assemble.build(self.phase, assemble.ops_of(self.phase))[1]
             self.engine.weights.fill(lambda tensor: weights(tensor.name))
+            if reference := self.engine.sharded.reference:
+                reference.master.copy_(self.engine.weights.master)
+                reference.publish()
             self.buffers.load_state_dict(self.spec.pretrained.buffers() if self.spec.pretrained else {})
         self.steps_done = self._first_step = manifest["step"] if manifest else 0
         self._guard()  # now, so that a module that is refused leaves no run behind
@@ -163,20 +168,23 @@ class Trainer:
     def checksum(self) -> int:
         return as_number(self.engine.checksum(self.engine.weights.master).tolist())
 
-    def mean_loss(self, sources: Sequence[validation.Rows], limit: int = 0) -> tuple[float, list[float]]:
-        """The loss over all `sources` and over each, from all their rows or from `limit` of each."""
-        seq = sources[0].seq
-        rows = validation.rows_in_a_pass(self.phase.micro_batch * self.config.model.seq, seq)
-        return validation.mean_loss(
-            self.objective, self.mesh, sources, rows, limit, self.engine.sharded.one_pass
+    def measure(self, source: Rows, chosen: np.ndarray) -> Totals:
+        """The loss of these rows of a source, and any other figures that the objective has."""
+        rows = validation.rows_in_a_pass(self.phase.micro_batch * self.config.model.seq, source.seq)
+        return validation.measure_by(self.objective, self.mesh, rows, self.engine.sharded.one_pass)(
+            source, chosen
         )
 
-    def evaluate(self, batches: int = 0) -> tuple[float, dict[str, float]]:
-        """The validation loss over some batches or over all rows, and each source's if there are several."""
+    def evaluate(self, batches: int = 0) -> dict[str, float]:
+        """Validate on some batches or on all rows. The figures have the names that they have in metrics.jsonl."""
         limit = -(-batches * self.config.step.sequences // len(self.validation))
-        mean, means = self.mean_loss(self.validation, limit)
-        by_source = {source.name: loss for source, loss in zip(self.validation, means, strict=True)}
-        return mean, by_source if len(by_source) > 1 else {}
+        loss, losses, others = validation.means(self.measure, self.validation, limit)
+        figures = {"val_loss": loss} | {f"val_{name}": mean for name, mean in others.items()}
+        if len(losses) > 1:
+            figures |= {
+                f"val_loss/{each.name}": own for each, own in zip(self.validation, losses, strict=True)
+            }
+        return figures
 
     # What a checkpoint and a model file hold: the trained weights, and the buffers that training has moved.
 

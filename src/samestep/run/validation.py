@@ -1,10 +1,9 @@
 """The loss on rows of tokens from one or more sources, for training's validation, `eval` and `inspect`."""
 
 import contextlib
-import functools
 import math
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence, Sized
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,16 +12,16 @@ from samestep.engine.evaluation import EachPass, evaluate
 from samestep.engine.objective import Objective, Sums
 from samestep.engine.tensors import to_device
 from samestep.mesh.mesh import Mesh
+from samestep.objectives.policy import PolicyObjective, Totals
 
 EVAL_TOKENS = 1024  # in one forward pass, at least
+Measure = Callable[[Any, np.ndarray], Totals]  # collective: from a source and some of its indices
 
 
-class Rows(Protocol):
-    seq: int
-
-    def __len__(self) -> int: ...
-
-    def rows(self, indices: np.ndarray, /) -> np.ndarray: ...
+class Measured(NamedTuple):
+    loss: float
+    by_source: list[float]
+    others: dict[str, float]  # the objective's own figures, such as the reward
 
 
 def rows_in_a_pass(micro_batch_tokens: int, seq: int) -> int:
@@ -30,31 +29,45 @@ def rows_in_a_pass(micro_batch_tokens: int, seq: int) -> int:
     return max(1, max(micro_batch_tokens, EVAL_TOKENS) // seq)
 
 
-def mean_loss(
-    objective: Objective[MicroBatch],
-    mesh: Mesh,
-    sources: Sequence[Rows],
-    rows: int,
-    limit: int = 0,
-    each_pass: EachPass = contextlib.nullcontext,
-) -> tuple[float, list[float]]:
-    """Collective: the summed loss over the count of targets, for all sources together and for each.
+def measure_by(
+    objective: Objective[MicroBatch], mesh: Mesh, rows: int, each_pass: EachPass = contextlib.nullcontext
+) -> Measure:
+    """The objective's summed loss and its count of targets, in passes of `rows` rows."""
+    if isinstance(objective, PolicyObjective):
+        return objective.measure
 
-    A pass has `rows` rows. With a `limit`, that many evenly spaced rows of each source stand for all of it.
+    def measure(source: Any, chosen: np.ndarray) -> Totals:
+        def compute(index: int) -> Sums:
+            batch = MicroBatch.of(source.rows(chosen[index * rows :][:rows]))
+            return objective.evaluate(to_device(batch, mesh.device))
+
+        totals = evaluate(mesh, objective.model, -(-len(chosen) // rows), compute, each_pass)
+        return {"loss": (totals["loss"], totals["targets"])}
+
+    return measure
+
+
+def means(measure: Measure, sources: Sequence[Sized], limit: int = 0) -> Measured:
+    """Collective: each figure's mean over all sources together, and each source's loss.
+
+    With a `limit`, that many evenly spaced rows of each source stand for all of it.
     """
-
-    def compute(source: Rows, chosen: np.ndarray, index: int) -> Sums:
-        batch = MicroBatch.of(source.rows(chosen[index * rows :][:rows]))
-        return objective.evaluate(to_device(batch, mesh.device))
-
-    means, targets = [], []
+    found: dict[
+        str, list[tuple[float, float]]
+    ] = {}  # for each source, its mean and the count that it stands for
     for source in sources:
-        count = min(limit or len(source), len(source))
-        one_pass = functools.partial(compute, source, np.arange(count) * len(source) // count)
-        totals = evaluate(mesh, objective.model, -(-count // rows), one_pass, each_pass)
-        measured = totals["targets"] and math.isfinite(totals["loss"])
-        means.append(totals["loss"] / totals["targets"] if measured else math.nan)
-        targets.append(totals["targets"] * len(source) / count)
-    # By shares, so that a lone source's mean keeps its bits.
-    weighted = [mean * (own / math.fsum(targets)) for mean, own in zip(means, targets, strict=True) if own]
-    return math.fsum(weighted) if weighted else math.nan, means
+        rows = min(limit or len(source), len(source))
+        for name, (total, count) in measure(source, np.arange(rows) * len(source) // rows).items():
+            mean = total / count if count and math.isfinite(total) else math.nan
+            found.setdefault(name, []).append((mean, count * len(source) / rows))
+
+    def overall(each: list[tuple[float, float]]) -> float:
+        whole = math.fsum(count for _, count in each)
+        # By shares, so that a lone source's mean keeps its bits.
+        weighted = [mean * (count / whole) for mean, count in each if count]
+        return math.fsum(weighted) if weighted else math.nan
+
+    losses = found.pop("loss")
+    return Measured(
+        overall(losses), [mean for mean, _ in losses], {name: overall(found[name]) for name in found}
+    )

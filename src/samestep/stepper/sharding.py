@@ -38,7 +38,7 @@ def optimizer_config(name: Any, options: Mapping[str, Any]) -> OptimConfig:
     if options.get("bias_correction", "none") not in ("moments", "lr", "none"):
         raise UsageError('bias_correction must be "moments", "lr" or "none"')
     config: Any = {"optimizer": name, **options}
-    return OptimConfig(**config).resolved(steps=1, dim=1, pretrained=False)  # of which the rates are not used
+    return OptimConfig(**config).resolved(steps=1, dim=1)  # of which the rates are not used
 
 
 class Sharding:

@@ -74,7 +74,7 @@ def _parting(first: StoredRun, second: StoredRun) -> Parting | None:
         a, b = ours[step], theirs[step]
         names = [name for name in a if name in b and name not in (*NOT_BITS, "hash")]
         if not validated_alike:
-            names = [name for name in names if not name.startswith("val_loss")]
+            names = [name for name in names if not name.startswith("val_")]
         if columns := {name: (a[name], b[name]) for name in names if repr(a[name]) != repr(b[name])}:
             return Parting(step, columns)
     return None

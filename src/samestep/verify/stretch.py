@@ -88,6 +88,11 @@ class Auditor:
                 stretch.reason = (
                     f"at step {stretch.step}, {stretch.reason}, but another samestep made the run"
                 )
+            elif changed := self.spec.at(stretch.step or 1).changed_rewards:
+                stretch.verdict = "cannot tell"
+                stretch.reason = (
+                    f"at step {stretch.step}, {stretch.reason}, but {changed[0]} has changed since"
+                )
         else:
             stretch.verdict = "cannot tell" if self.gaps else "same"
             stretch.reason = f"nothing differs, but the log lacks step {self.gaps[0]}" if self.gaps else ""
@@ -129,6 +134,8 @@ class Auditor:
     def _begin(self, step: int) -> None:
         if step == 0:
             self.trainer.start()  # the first stretch, so the optimizer has no state yet
+            for logged in self.claims.rows.get(0, ()):
+                self._compare("the log", logged, {})
             return
         manifest = self._manifest(step)
         try:
@@ -168,8 +175,7 @@ class Auditor:
     def _compare(self, where: str, record: dict[str, Any], replayed: dict[str, Any]) -> None:
         """Raise at the first figure of `record` that the replay does not give, validation losses included."""
         step = self.trainer.steps_done
-        # The rows that a branch took over from its parent may be of other validation data.
-        if record.get("val_loss") is not None and step > self.spec.record.branched_at:
+        if record.get("val_loss") is not None and self._can_validate(step):
             found = (each for batches in self.claims.eval_batches for each in self._validation(step, batches))
             usual = self._validation(step, self.claims.eval_batches[0])[0]
             figures = next((each for each in found if each["val_loss"] == record["val_loss"]), usual)
@@ -178,15 +184,23 @@ class Auditor:
             if record.get(name) != value:
                 raise Difference(step, f"{where} has {name} {record.get(name)!r}, and the replay {value!r}")
 
+    def _can_validate(self, step: int) -> bool:
+        """The rows that a branch took over may be of other validation data, and a reward may have been mended since."""
+        branched_at = self.spec.record.branched_at
+        is_own = step > branched_at or not branched_at
+        return is_own and self.spec.at(step).config.tuning == self.trainer.config.tuning
+
     def _evaluate(self, step: int, batches: int) -> list[dict[str, Any]]:
         """The figures that an honest log or summary may have, under their names there. `step` is the cache's key."""
-        mean, by_source = self.trainer.evaluate(batches)
-        figures = {"val_losses": by_source} | {f"val_loss/{name}": loss for name, loss in by_source.items()}
-        means = [mean]
+        figures = self.trainer.evaluate(batches)
+        by_source = {
+            name.partition("/")[2]: figures[name] for name in figures if name.startswith("val_loss/")
+        }
+        means = [figures["val_loss"]]
         if by_source:  # release 30bf384 weighted the sources by their rows, and not by their targets
             rows = {source.name: len(source) for source in self.trainer.validation}
             means.append(math.fsum(by_source[name] * (rows[name] / sum(rows.values())) for name in rows))
-        return [figures | {"val_loss": each} for each in means]
+        return [finite({**figures, "val_losses": by_source, "val_loss": each}) for each in means]
 
     def _compare_state(self, manifest: Manifest) -> None:
         trainer, engine = self.trainer, self.trainer.engine

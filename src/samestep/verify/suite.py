@@ -66,7 +66,7 @@ def _unsound(baseline: Trial) -> str | None:
                 f"the baseline's loss or gradient is not finite at step {record.step}. "
                 "Try a lower --max-lr, a longer --warmup or --no-bf16"
             )
-        if loss == 0:
+        if loss == 0 and "reward" not in record.row:  # a group's advantages add up to 0
             return f"the baseline's loss is zero at step {record.step}. Use a corpus with something to learn"
     if (baseline.records[0].hashes["weights"] == baseline.records[-1].hashes["weights"]).all():
         return "the baseline's weights never changed. Raise --max-lr or --stop-after"
@@ -92,7 +92,9 @@ class Suite:
                 self.layouts.append(layout)
         self._followed = set()
         for layout, name in ((BASELINE, "the plain loop"), (BESIDE_DDP, "DDP")):
-            if layout.ranks > most_ranks(spec):
+            if not spec.config.tuning.is_supervised:
+                skipped.append(f"{name}: it computes only the cross-entropy")
+            elif layout.ranks > most_ranks(spec):
                 skipped.append("several ranks and DDP: there is one GPU; --device cpu checks them on the CPU")
             elif fits(spec, layout, followed=True):
                 self._followed.add(layout)

@@ -4,15 +4,15 @@ import bisect
 import contextlib
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from samestep.data import train_tokenizer
 from samestep.data.chat.fields import RepeatedName, folded, is_conversation
-from samestep.data.chat.files import Summary, conversations_in, tokenized
+from samestep.data.chat.files import ChatFile, Summary, conversations_in, tokenized
 from samestep.data.chat.template import ChatTemplate
 from samestep.data.config import DataConfig
 from samestep.data.corpus import MOST_HELD_OUT, Corpus, short_names, tokenizer_for
@@ -22,7 +22,7 @@ from samestep.data.sources import Selection
 from samestep.data.streams import Notify, Stream, Text
 from samestep.data.tokenizer import Tokenizer
 from samestep.data.tokens import Tokens, blocks
-from samestep.errors import UsageError
+from samestep.errors import UsageError, count_of
 
 # Rows are padded to a multiple of this, since a CPU keeps a kernel for each shape that it has multiplied.
 PADDED_TO = 8
@@ -85,6 +85,8 @@ class ChatStream(Stream):
 class Conversations:
     """The rows of conversations start..stop-1 of a stream, cut to `seq` inputs, but those then left with no target."""
 
+    noun = "conversation"
+
     def __init__(self, name: str, stream: ChatStream, start: int, stop: int, seq: int, padded: bool) -> None:
         self.name, self.stream, self.seq, self.count = name, stream, seq, stop - start
         self.padded_to = seq if padded else PADDED_TO
@@ -104,13 +106,18 @@ class Conversations:
 
     def row(self, index: int) -> np.ndarray:
         """The ids up to the last target, with `~id` for each that is no target."""
-        marked = self._marked(self.numbers[index])
+        return self._row(self.numbers[index])
+
+    def _row(self, number: int) -> np.ndarray:
+        marked = self._marked(number)
         marked = marked[: np.flatnonzero(marked & 1)[-1] + 1]
         return np.where(marked & 1, marked >> 1, ~(marked >> 1))
 
     def rows(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
         """[len(indices), inputs + 1] int64, as long as the longest needs. Padding is on the right."""
-        rows = [self.row(index) for index in indices]
+        return self._padded([self.row(index) for index in indices])
+
+    def _padded(self, rows: list[np.ndarray]) -> np.ndarray:
         inputs = min(self.seq, -(-(max(map(len, rows)) - 1) // self.padded_to) * self.padded_to)
         return np.stack([np.pad(row, (0, inputs + 1 - len(row)), constant_values=~0) for row in rows])
 
@@ -120,11 +127,10 @@ class Conversations:
     def origin(self, index: int) -> str:
         stream, number = self.stream, self.numbers[index]
         file = bisect.bisect_right(stream.starts, stream.edges[number]) - 1
-        return f"{stream.files[file]}, conversation {stream.records[number]:,}"
+        return f"{stream.files[file]}, {self.noun} {stream.records[number]:,}"
 
     def describe(self) -> str:
-        noun = "conversation" if self.count == 1 else "conversations"
-        text = f"{self.count:,} {noun} of {listing(self.stream.files, 3)}"
+        text = f"{count_of(self.count, self.noun)} of {listing(self.stream.files, 3)}"
         if (rows := len(self) + self.dropped) > self.count:
             text += f", as {rows:,} rows"
         text += f"; {self.cut:,} cut at --seq {self.seq}"
@@ -134,32 +140,63 @@ class Conversations:
 
     def sample(self, tokenizer: Tokenizer) -> str:
         """The first conversation as the model sees it, with its targets in ⟦ and ⟧."""
-        runs = [
-            (counts, list(ids)) for counts, ids in itertools.groupby(self.row(0).tolist(), lambda id: id >= 0)
-        ]
-        return "".join(
-            f"⟦{tokenizer.decode(ids)}⟧" if counts else tokenizer.decode(~each for each in ids)
-            for counts, ids in runs
-        )
+        return with_targets_marked(self.row(0), tokenizer)
+
+
+def with_targets_marked(row: np.ndarray, tokenizer: Tokenizer) -> str:
+    runs = [(counts, list(ids)) for counts, ids in itertools.groupby(row.tolist(), lambda id: id >= 0)]
+    return "".join(
+        f"⟦{tokenizer.decode(ids)}⟧" if counts else tokenizer.decode(~each for each in ids)
+        for counts, ids in runs
+    )
+
+
+class Pairs(Conversations):
+    """Each index stands for two rows, the chosen reply's and the rejected one's. `numbers` has the first's."""
+
+    noun = "pair"
+
+    def __init__(self, name: str, stream: ChatStream, start: int, stop: int, seq: int, padded: bool) -> None:
+        super().__init__(name, stream, start, stop, seq, padded)
+        self.numbers = self.numbers[(self.numbers % 2 == 0) & np.isin(self.numbers + 1, self.numbers)]
+        lengths = np.diff(stream.edges[2 * start : 2 * stop + 1]).reshape(-1, 2)
+        self.cut, self.dropped = int((lengths.max(1) > seq + 1).sum()), self.count - len(self.numbers)
+
+    def sides(self, index: int) -> list[np.ndarray]:
+        return [self._row(self.numbers[index] + side) for side in (0, 1)]
+
+    def row(self, index: int) -> np.ndarray:
+        """Both, end to end."""
+        return np.concatenate(self.sides(index))
+
+    def rows(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
+        return self._padded([side for index in indices for side in self.sides(index)])
+
+    def sample(self, tokenizer: Tokenizer) -> str:
+        chosen, rejected = self.sides(0)
+        reply = rejected[np.argmax(rejected >= 0) :]
+        return f"{with_targets_marked(chosen, tokenizer)}\nand not {with_targets_marked(reply, tokenizer)}"
 
 
 @dataclass(frozen=True, eq=False)
 class ChatCorpus(Corpus):
     padded: bool = False  # every row to --seq
 
+    Part: ClassVar[type[Conversations]] = Conversations
+
     @property
-    def _streams(self) -> list[Any]:
+    def streams(self) -> list[Any]:
         return [*self.training.values(), *self.validation.values()]
 
     @property
     def lengths(self) -> np.ndarray:
         """The number of inputs in each row."""
-        return np.concatenate([np.diff(stream.edges) - 1 for stream in self._streams])
+        return np.concatenate([np.diff(stream.edges) - 1 for stream in self.streams])
 
     @property
     def summary(self) -> Summary:
         """Of all files."""
-        each = [summary for stream in self._streams for summary in stream.summaries]
+        each = [summary for stream in self.streams for summary in stream.summaries]
         return Summary(
             sum(summary.unwanted for summary in each),
             sorted({name for summary in each for name in summary.unused}),
@@ -176,7 +213,7 @@ class ChatCorpus(Corpus):
         most = self.default_val_tokens(seq) if val_tokens is None else val_tokens
 
         def part(name: str, stream: Any, start: int, stop: int) -> Conversations:
-            return Conversations(name, stream, start, stop, seq, self.padded)
+            return self.Part(name, stream, start, stop, seq, self.padded)
 
         def ending(name: str, stream: Any, tokens: int) -> tuple[Conversations, Conversations]:
             edges = stream.conversation_edges
@@ -189,13 +226,17 @@ class ChatCorpus(Corpus):
             trained, rest = ending(name, stream, held_out)
             if not len(trained):
                 raise UsageError(
-                    f"{listing(stream.files)} leaves no conversation to train on: {rest.count:,} are "
+                    f"{listing(stream.files)} leaves no {trained.noun} to train on: {rest.count:,} are "
                     f"held out, and {trained.dropped:,} have no reply within --seq {seq}. "
                     "Raise --seq, or lower --val-tokens"
                 )
             training.append(trained)
             validation.append(rest)
         return training, [each for each in validation if len(each)]
+
+
+class PairCorpus(ChatCorpus):
+    Part = Pairs
 
 
 def _tenth(stream: Any) -> int:
@@ -206,28 +247,41 @@ def _tenth(stream: Any) -> int:
 
 
 def prepare_conversations(
-    selection: Selection, config: DataConfig, tokenizer: Tokenizer, template: ChatTemplate, notify: Notify
+    selection: Selection,
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    template: ChatTemplate,
+    notify: Notify,
+    paired: bool = False,
 ) -> ChatCorpus:
-    """Render and tokenize the conversations, or find them in the cache."""
+    """Render and tokenize the conversations, or the pairs of them, or find them in the cache."""
+
+    def stream(sources: list[Source]) -> ChatStream:
+        return _stream(
+            sources, [tokenized(each, config.fields, tokenizer, template, notify, paired) for each in sources]
+        )
+
+    return (PairCorpus if paired else ChatCorpus)(tokenizer, *group_streams(selection, config, stream))
+
+
+def group_streams(
+    selection: Selection, config: DataConfig, stream: Callable[[list[Source]], Stream]
+) -> tuple[dict[str, Stream], dict[str, Stream]]:
+    """Make the streams to train on and those to validate on, by name."""
 
     def streams(arguments: Sequence[str], groups: Sequence[list[Source]]) -> dict[str, Stream]:
-        pairs = zip(short_names(arguments), groups, strict=True)
-        return {name: _stream(sources, config, tokenizer, template, notify) for name, sources in pairs}
+        return dict(zip(short_names(arguments), map(stream, groups), strict=True))
 
     if not selection.training:
-        raise UsageError("--chat needs a corpus; name a file of conversations")
+        raise UsageError("this run needs a corpus of records, such as conversations; name its file")
     mixed, everything = len(config.weights) > 1, list(itertools.chain(*selection.training))
-    return ChatCorpus(
-        tokenizer,
+    return (
         streams(config.corpus, selection.training) if mixed else streams(["corpus"], [everything]),
         streams(list(selection.validation), list(selection.validation.values())),
     )
 
 
-def _stream(
-    sources: list[Source], config: DataConfig, tokenizer: Tokenizer, template: ChatTemplate, notify: Notify
-) -> ChatStream:
-    files = [tokenized(source, config.fields, tokenizer, template, notify) for source in sources]
+def _stream(sources: list[Source], files: list[ChatFile]) -> ChatStream:
     names, summaries = [str(source.path) for source in sources], [file.summary for file in files]
     starts = [0, *itertools.accumulate(len(file.ids) for file in files)]
     if not starts[-1]:

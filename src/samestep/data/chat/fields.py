@@ -18,18 +18,18 @@ REASONING = ("reasoning_content", "thinking", "reasoning")
 METADATA = "metadata"  # in --fields, the name for a column that is to play no part
 NAMES = (
     *("messages", "prompt", "completion", "instruction", "input", "output", "history", "system"),
-    *("reasoning", "tools", "weight", "chat_template_kwargs", METADATA),
+    *(*PREFERENCES, "reasoning", "tools", "weight", "chat_template_kwargs", METADATA),
 )
 # What published data sets call their columns, likeliest first.
 _PROMPTS = ("prompt", "question", "query", "problem", "instruction", "input", "inputs", "user", "human")
 _COMPLETIONS = ("completion", "response", "solution", "answer", "output", "targets", "target", "assistant")
 _MESSAGES = ("conversation", "dialog", "dialogue", "chat", "turns")
 # Tools spell these in many ways, so a field that has no known name is judged by the words in its name.
-WHAT_TO_LEARN = "what to learn"
+WHAT_TO_LEARN, PREFERENCE = "what to learn", "a preference"
 _ANY = r"(.*[ _-])?"
 _NO_METADATA = {
     WHAT_TO_LEARN: rf"{_ANY}(weights?|masks?|trainable|labels)",
-    "a preference": rf"{_ANY}(chosen|rejected|preferred)([ _-](response|answer|output))?",
+    PREFERENCE: rf"{_ANY}(chosen|rejected|preferred)([ _-](response|answer|output))?",
     "reasoning": rf"{_ANY}(reasoning|thinking|thoughts?|think|cot)([ _-](details|text|trace|effort))?",
     "a tool call": r"(tool|function)[ _-]?(calls?|use)",
     "an image or a recording": r"(image|img|audio|video)s?[ _-]?(paths?|urls?|files?|bytes|base64|data)",
@@ -112,21 +112,26 @@ def renamed(fields: Mapping[str, Any], mapping: Sequence[tuple[str, str]]) -> tu
     return kept | by_name(named), (aside - used) & fields.keys()
 
 
+def _first(names: Sequence[str], columns: Collection[str]) -> str | None:
+    spelled = {folded(column): column.strip() for column in columns}
+    return next((spelled[name] for name in names if name in spelled), None)
+
+
+def prompt_column(columns: Collection[str]) -> str | None:
+    """The one that probably holds the prompt, if any."""
+    return _first((*_PROMPTS, "messages", "conversations", *_MESSAGES), columns)
+
+
 def suggestion(columns: Collection[str]) -> str:
     """The --fields line that is likeliest to read records with these columns."""
-    spelled = {folded(column): column.strip() for column in columns}
-
-    def first(names: Sequence[str]) -> str | None:
-        return next((spelled[name] for name in names if name in spelled), None)
-
-    prompt, completion = first(_PROMPTS), first(_COMPLETIONS)
-    if messages := first(_MESSAGES):
+    prompt, completion = _first(_PROMPTS, columns), _first(_COMPLETIONS, columns)
+    if messages := _first(_MESSAGES, columns):
         pairs = [f"messages={messages}"]
-    elif prompt and completion and (context := first(("context", "passage"))):
+    elif prompt and completion and (context := _first(("context", "passage"), columns)):
         pairs = [f"instruction={prompt}", f"input={context}", f"output={completion}"]
     else:
-        if len(spelled) == 2 and not prompt and not completion and "id" not in spelled:
-            prompt, completion = spelled.values()
+        if len(columns) == 2 and not prompt and not completion and not _first(["id"], columns):
+            prompt, completion = (column.strip() for column in columns)
         pairs = [f"prompt={prompt or 'COLUMN'}", f"completion={completion or 'COLUMN'}"]
     return shlex.join(["--fields", *(pair[:60] for pair in pairs)])
 

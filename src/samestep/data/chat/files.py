@@ -1,14 +1,16 @@
 """One file of conversations: its records parsed, rendered and tokenized, once, into the cache."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
 from samestep.data import cache
 from samestep.data.chat.conversation import Conversation
 from samestep.data.chat.fields import METADATA, by_name, column_of, parse_mapping
+from samestep.data.chat.preferences import Pair, parse_pair, rows_of_pair
 from samestep.data.chat.records import parse_record
 from samestep.data.chat.rendering import Row, rows_of, target_mask
 from samestep.data.chat.template import ChatTemplate
@@ -19,6 +21,7 @@ from samestep.data.tokenizer import Tokenizer
 from samestep.data.tokens import IdFile
 from samestep.errors import UsageError
 
+T = TypeVar("T")
 VERSION = 2  # of a cache entry; raise it whenever the same records and template would give other rows
 BATCH_CHARACTERS = 1 << 18  # tokenized together
 
@@ -45,17 +48,24 @@ class ChatFile:
 
 
 @contextlib.contextmanager
-def _at(where: str) -> Iterator[None]:
+def located(where: str) -> Iterator[None]:
+    """Say in which record an error lies."""
     try:
         yield
     except UsageError as error:
-        raise UsageError(f"{where}: {error}") from None
+        raise UsageError(f"{where}: {error}", *error.remedies) from None
     except RecursionError:
         raise UsageError(f"{where}: the record is nested too deeply") from None
 
 
 def conversations_in(source: Source, fields: Sequence[str]) -> Iterator[tuple[str, Conversation]]:
-    """Each record's place and its conversation. `fields` is --fields."""
+    return parsed_in(source, fields, parse_record)
+
+
+def parsed_in(
+    source: Source, fields: Sequence[str], parse: Callable[[Any, Sequence[tuple[str, str]]], T]
+) -> Iterator[tuple[str, T]]:
+    """Each record's place, and what `parse` makes of it. `fields` is --fields."""
     if source.kind in ("text", "tokens"):
         raise UsageError(
             f"{source.path} holds no records, and a run trains on conversations or on text, not both"
@@ -63,10 +73,11 @@ def conversations_in(source: Source, fields: Sequence[str]) -> Iterator[tuple[st
     mapping = parse_mapping(fields)
     unseen, record = {column for name, column in mapping if name != METADATA}, None
     for where, record in source.records():
-        with _at(where):
-            conversation = parse_record(record, mapping)
-        unseen = {column for column in unseen if column_of(by_name(record), column) is None}
-        yield where, conversation
+        with located(where):
+            parsed = parse(record, mapping)
+        if unseen and isinstance(record, dict):
+            unseen = {column for column in unseen if column_of(by_name(record), column) is None}
+        yield where, parsed
     if unseen and record:
         raise UsageError(
             f"--fields names the column {min(unseen)!r}, which {source.path} lacks; it has {', '.join(record)}"
@@ -74,16 +85,22 @@ def conversations_in(source: Source, fields: Sequence[str]) -> Iterator[tuple[st
 
 
 def tokenized(
-    source: Source, fields: Sequence[str], tokenizer: Tokenizer, template: ChatTemplate, notify: Notify
+    source: Source,
+    fields: Sequence[str],
+    tokenizer: Tokenizer,
+    template: ChatTemplate,
+    notify: Notify,
+    paired: bool = False,
 ) -> ChatFile:
-    text = Text([source])
-    path = cache.path_for("conversations", VERSION, text.key, fields, tokenizer.fingerprint, template.key)
+    """If the records are `paired`, each has two rows: the chosen reply's, and then the rejected one's."""
+    text, kind = Text([source]), "pairs" if paired else "conversations"
+    path = cache.path_for(kind, VERSION, text.key, fields, tokenizer.fingerprint, template.key)
 
     def build() -> cache.Entry:
-        reader = _Reader(tokenizer, template)
+        reader = _Reader(tokenizer, template, paired)
 
         def runs() -> Iterator[np.ndarray]:
-            yield from reader.ids(conversations_in(source, fields))
+            yield from reader.ids(parsed_in(source, fields, parse_pair if paired else parse_record))
             text.check_unchanged()
 
         return cache.write(path, runs(), 2 * tokenizer.vocab_size, "", reader.starts, reader.notes)
@@ -97,8 +114,8 @@ def tokenized(
 class _Reader:
     """Turns conversations into ids, and keeps the account that goes into the cache entry beside them."""
 
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
-        self.vocab_size, self.template = tokenizer.vocab_size, template
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, paired: bool) -> None:
+        self.vocab_size, self.template, self.paired = tokenizer.vocab_size, template, paired
         self.starts: list[int] = []
         self.records: list[int] = []
         self.count = self.unwanted = 0
@@ -113,16 +130,21 @@ class _Reader:
         summary = Summary(self.unwanted, sorted(self.unused), added)
         return {"records": self.records, **vars(summary)}
 
-    def ids(self, conversations: Iterator[tuple[str, Conversation]]) -> Iterator[np.ndarray]:
+    def ids(self, records: Iterator[tuple[str, Conversation | Pair]]) -> Iterator[np.ndarray]:
         batch: list[tuple[str, Row]] = []
         characters = 0
-        for number, (where, conversation) in enumerate(conversations, 1):
+        for number, (where, record) in enumerate(records, 1):
+            conversation = record.chosen if isinstance(record, Pair) else record
             self._note_unused(conversation)
             if not conversation.replies:
                 self.unwanted += 1
                 continue
-            with _at(where):
-                rows = rows_of(self.template, conversation)
+            with located(where):
+                rows = (
+                    rows_of_pair(self.template, record)
+                    if isinstance(record, Pair)
+                    else rows_of(self.template, record)
+                )
             for row in rows:
                 batch.append((where, row))
                 self.records.append(number)
@@ -144,6 +166,8 @@ class _Reader:
             ids, targets = np.array(encoding.ids, np.int64), target_mask(row, encoding)
             if problem := self._problem(ids, targets):
                 raise UsageError(f"{where}: {problem}")
+            if self.paired:  # as in TRL, what the template writes after the stop token counts too
+                targets[np.flatnonzero(targets)[-1] :] = True
             self.seen[ids] = True
             self.starts.append(self.count)
             self.count += len(ids)

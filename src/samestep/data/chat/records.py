@@ -33,14 +33,33 @@ _NOT_OPTIONS = (
 
 def parse_record(record: Any, mapping: Sequence[tuple[str, str]] = ()) -> Conversation:
     """`mapping` is that of --fields. Each step takes the fields that it uses out of `fields`."""
-    if not isinstance(record, dict):
-        raise UsageError(f"the record is {shown(record)}, not a conversation")
-    fields, aside = renamed(by_name(record), mapping) if mapping else (by_name(record), set())
-    _refuse_other_objectives(fields)
-    wanted = _is_wanted(fields)
+    fields, aside = named_fields(record, mapping)
+    _refuse_preferences(fields)
+    wanted = is_wanted(fields)
     messages, raw = _take_messages(fields, list(record))
     if not any(message.role == "assistant" for message in messages):
         raise UsageError("the conversation has no message from the assistant, so nothing to learn")
+    return complete(fields, messages, raw=raw, wanted=wanted, aside=aside, mapping=mapping)
+
+
+def named_fields(record: Any, mapping: Sequence[tuple[str, str]]) -> tuple[dict[str, Any], set[str]]:
+    """A record's fields under the names that --fields gives them, and the columns that it sets aside."""
+    if not isinstance(record, dict):
+        raise UsageError(f"the record is {shown(record)}, not a conversation")
+    return renamed(by_name(record), mapping) if mapping else (by_name(record), set())
+
+
+def complete(
+    fields: dict[str, Any],
+    messages: list[Message],
+    *,
+    raw: bool,
+    wanted: bool,
+    aside: set[str],
+    mapping: Sequence[tuple[str, str]],
+) -> Conversation:
+    """Make a conversation of a record's messages, and account for the rest of its `fields`."""
+    _refuse_media(fields)
     _take_reasoning(fields, messages)
     _take_system(fields, messages)
     tools, options = _take_tools(fields), _take_options(fields)
@@ -55,20 +74,23 @@ def _if_metadata(name: str) -> str:
     return f". If it is only metadata, say so with --fields metadata={name}"
 
 
-def _refuse_other_objectives(fields: Mapping[str, Any]) -> None:
+def _refuse_preferences(fields: Mapping[str, Any]) -> None:
     if any(fields.get(name) and truth_of(fields[name]) is None for name in PREFERENCES):
         prompt = next((name for name in ("messages", "conversations", "prompt") if name in fields), None)
         line = f"prompt={prompt} completion=chosen" if prompt else "messages=chosen"
         raise UsageError(
-            "the record has a chosen or a rejected reply, which preference training (DPO) uses and supervised "
-            f"fine-tuning does not. To learn the chosen replies alone, give --fields {line} metadata=rejected"
+            "the record has a chosen or a rejected reply, which --objective dpo uses and supervised fine-tuning "
+            f"does not. To learn the chosen replies alone, give --fields {line} metadata=rejected"
         )
+
+
+def _refuse_media(fields: Mapping[str, Any]) -> None:
     for name in MEDIA:
         if fields.get(name) and fields[name] != "[]":
             raise UsageError(f"the record has {name}, and samestep trains on text alone{_if_metadata(name)}")
 
 
-def _is_wanted(fields: dict[str, Any]) -> bool:
+def is_wanted(fields: dict[str, Any]) -> bool:
     """False for a record that is marked as a bad example, as KTO's are, or has no weight."""
     wanted = weight_of(fields, "the record", ". If it is only metadata, say so with --fields metadata=NAME")
     for name in ("label", "kto_tag"):
@@ -91,11 +113,13 @@ def _take_messages(fields: dict[str, Any], columns: list[str]) -> tuple[list[Mes
         if name in fields:
             return _listed(fields.pop(name), name), False
     if "instruction" in fields and fields.keys() & {"output", "response"}:
-        return _take_alpaca(fields), False
+        answer = "output" if "output" in fields else "response"
+        reply = {"role": "assistant", "content": text(fields.pop(answer), answer)}
+        return [*_take_instruction(fields), parse_message(reply, answer)], False
     if "prompt" in fields and "completion" in fields:
         prompt, completion = fields.pop("prompt"), fields.pop("completion")
-        context = [replace(each, counts=False) for each in _side(prompt, "prompt", "user")]
-        replies = _side(completion, "completion", "assistant")
+        context = [replace(each, counts=False) for each in side_of(prompt, "prompt", "user")]
+        replies = side_of(completion, "completion", "assistant")
         if [replace(each, counts=False) for each in replies[: len(context)]] == context:
             replies = replies[len(context) :]  # the completion repeats the prompt
         if not any(each.role == "assistant" for each in replies):
@@ -107,13 +131,24 @@ def _take_messages(fields: dict[str, Any], columns: list[str]) -> tuple[list[Mes
     )
 
 
+def take_prompt(fields: dict[str, Any]) -> tuple[list[Message], bool] | None:
+    """The messages before a reply that stands in another field, and whether they were one plain text."""
+    if "prompt" in fields:
+        prompt = fields.pop("prompt")
+        return side_of(prompt, "prompt", "user"), isinstance(prompt, str)
+    for name in ("messages", "conversations"):
+        if name in fields:
+            return _listed(fields.pop(name), name), False
+    return (_take_instruction(fields), False) if "instruction" in fields else None
+
+
 def _listed(value: Any, name: str) -> list[Message]:
     if not isinstance(value := decoded(value, name), list):
         raise UsageError(f"{name} is {shown(value)}, not a list of messages")
     return [parse_message(each, f"message {number}") for number, each in enumerate(value, 1)]
 
 
-def _side(value: Any, name: str, role: str) -> list[Message]:
+def side_of(value: Any, name: str, role: str) -> list[Message]:
     """A prompt or a completion: text, one message or a list of them."""
     if isinstance(value, str) and value.startswith('[{"role"'):  # a list, in a table's cell
         return _listed(value, name)
@@ -122,10 +157,9 @@ def _side(value: Any, name: str, role: str) -> list[Message]:
     return [parse_message({"role": role, "content": text(value, name)}, name)]
 
 
-def _take_alpaca(fields: dict[str, Any]) -> list[Message]:
-    """Dolly's records are Alpaca's, with `context` for `input` and `response` for `output`."""
+def _take_instruction(fields: dict[str, Any]) -> list[Message]:
+    """Alpaca's messages before the last reply. Dolly's records have `context` for `input`."""
     given = "input" if "input" in fields else "context"
-    answer = "output" if "output" in fields else "response"
     prompt = "\n\n".join(filter(None, (text(fields.pop(name, ""), name) for name in ("instruction", given))))
     history = decoded(fields.pop("history", None) or [], "history")
     if not isinstance(history, list) or not all(
@@ -134,8 +168,8 @@ def _take_alpaca(fields: dict[str, Any]) -> list[Message]:
         raise UsageError(f"history is {shown(history)}, not a list of pairs")
     return [
         parse_message({"role": role, "content": said}, "history")
-        for pair in [*history, [prompt, text(fields.pop(answer), answer)]]
-        for role, said in zip(("user", "assistant"), pair, strict=True)
+        for pair in [*history, [prompt]]
+        for role, said in zip(("user", "assistant"), pair, strict=False)
     ]
 
 
