@@ -18,11 +18,14 @@ import samestep
 from samestep.config.request import Request
 from samestep.errors import UsageError
 from samestep.hf.locate import find_model
+from samestep.mesh.mesh import Mesh
 from samestep.ops import nf4
 from samestep.ops.cpu import CpuOps
 from samestep.ops.portable import PortableOps
 from samestep.ops.reference import Ops
+from samestep.run import memory
 from samestep.run.plan import resolve_run
+from samestep.run.trainer import Trainer
 
 SGD = "--batch 30 --micro-batch 8 --steps 3 --optimizer sgd --lr 0.2 --wd 0 --clip 0 --warmup 0 --schedule constant"
 SGD += " --no-bf16 --val-tokens 0 --lora 2"
@@ -99,6 +102,13 @@ def test_one_hash_on_any_layout_and_in_a_branch_and_an_audit(source, run, tmp_pa
     branch = train(tmp_path / "branch", "--ranks 1 --from", run.folder / "checkpoints/step-00000001")
     assert branch.bits == run.bits
     assert command("audit", run.folder, "--ranks 1").status == 0
+
+
+def test_a_trainer_holds_no_more_weights_than_its_estimate(source):
+    spec = planned(source, lora=2, quantize="nf4", ranks=1, bf16=False)
+    held = sum(each.nbytes for each in Trainer(spec, Mesh(torch.device("cpu"))).model.parameters())
+    whole = sum(each.nbytes for each in spec.model.dense.skeleton.parameters())
+    assert held == memory.estimate(spec).tensors["weights"] < whole - 40_000
 
 
 def test_exports_are_the_model_that_was_trained(run, tmp_path):

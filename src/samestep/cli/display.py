@@ -82,6 +82,8 @@ def show_spec(spec: RunSpec, memory: bool) -> None:
             "lora",
             f"rank {model.lora.rank} on {count_of(len(model.lora.layers), 'layer')}: {trained:,} of those are trained",
         )
+        if model.quantized:
+            _line("", f"the frozen matrices of {count_of(len(model.quantized), 'layer')} are in 4 bits (NF4)")
         if ids := sorted({index for rows in model.lora.tokens.values() for index in rows}):
             tokens = " ".join(spec.corpus.tokenizer.decode([index]) for index in ids)
             _line("", f"among them the rows of {tokens}, which the base has not learnt")

@@ -11,14 +11,8 @@ from samestep.errors import flag
 from samestep.ops import portable
 from samestep.report.metrics import FINGERPRINTS
 
-OPTIONAL = (
-    "objective",
-    "kind",
-    "model_args",
-    "lora",
-    "lora_alpha",
-    "lora_targets",
-)  # in a recipe only where they are set
+# In a recipe only where they are set.
+OPTIONAL = ("objective", "kind", "model_args", "lora", "lora_alpha", "lora_targets", "quantize")
 FROM_SEED = "seed"  # the `init` of a run that has no --init
 Changes = dict[str, tuple[Any, Any]]  # a field's name -> its value before and after
 

@@ -95,22 +95,21 @@ class ShardedModule:
         # The blocks are found now, since under ZeRO-3 their parameters are about to be empty.
         blocks, buckets = blocks_of(module), assign_buckets(module, tensors, least)
 
-        def lay_out(trainable: bool) -> Weights:
-            own = [
-                tensor
-                for tensor in tensors
-                if (tensor.name in trained) == trainable and 0 not in tensor.full_shape
-            ]
+        def lay_out(chosen: set[str], dtype: torch.dtype, trainable: bool = False) -> Weights:
+            own = [tensor for tensor in tensors if tensor.name in chosen and 0 not in tensor.full_shape]
             bucket_of = [buckets[tensor.name] for tensor in own] if trainable or zero == 3 else []
             return Weights(
                 mesh, Partition(own, mesh.dp.size, mesh.tp.size, zero, bucket_of), dtype, trainable
             )
 
         self.module, self.mesh = module, mesh
-        self.weights, self.frozen = lay_out(True), lay_out(False)
+        packed = {name for (name, _), parameter in old.items() if parameter.dtype == torch.uint8}
+        self.weights, self.frozen = lay_out(trained, dtype, True), lay_out(names - trained - packed, dtype)
+        self.packed = lay_out(packed, torch.uint8)  # the frozen matrices that are in 4 bits
+        every = (self.weights, self.frozen, self.packed)
         new = {
             id(old[part.shard.name, part.shard.slice]): parameter
-            for weights in (self.weights, self.frozen)
+            for weights in every
             for part, parameter in zip(weights.partition.computed(mesh.rank), weights.parameters, strict=True)
         }
         for owner in module.modules():  # by identity, so that tied parameters stay tied
@@ -118,7 +117,7 @@ class ShardedModule:
                 if id(parameter) not in new:
                     new[id(parameter)] = nn.Parameter(self.weights.working.new_empty(parameter.shape), False)
                 setattr(owner, name, new[id(parameter)])
-        self._gatherer = BlockGatherer(blocks, (self.weights, self.frozen)) if zero == 3 else None
+        self._gatherer = BlockGatherer(blocks, every) if zero == 3 else None
         self.reference: Weights | None = None
 
     @property
@@ -150,7 +149,12 @@ class ShardedModule:
     def fill(self, full: Callable[[Shard], Tensor]) -> None:
         """Collective: set all weights, frozen ones too, from whole tensors that are made one at a time."""
         self.weights.fill(full)
+        self.fill_frozen(full)
+
+    def fill_frozen(self, full: Callable[[Shard], Tensor]) -> None:
+        """Collective: set only the frozen ones."""
         self.frozen.fill(full)
+        self.packed.fill(full)
 
     def one_pass(
         self, close_buckets: Callable[[int], None] | None = None

@@ -27,7 +27,8 @@ class TextGenerator:
         warn: Callable[[str], None] = warnings.warn,
         ops: str | None = None,
     ) -> None:
-        if not saved.spec.tuned:  # ours keeps an adapter apart, as in training, since merging rounds
+        # Ours keeps an adapter apart, as in training, since merging rounds. A 4-bit base would grow sevenfold.
+        if not saved.spec.tuned and not saved.spec.quantized:
             saved = saved.merged()
         self.tokenizer, self.files, self.spec = tokenizer_of(saved), saved.hf_files, saved.at_full_context()
         self.stops = stop_ids(self.files, self.tokenizer)

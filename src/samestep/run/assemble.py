@@ -79,5 +79,6 @@ def objective_of(spec: RunSpec, sharded: ShardedModule, batches: TokenBatches) -
 
 def parameter_counts(model: ModelSpec) -> tuple[int, int]:
     """Core and embedding parameters, frozen ones included."""
-    sizes = [(model.is_embedding(name), each.numel()) for name, each in model.skeleton.named_parameters()]
+    parameters = model.dense.skeleton.named_parameters()
+    sizes = [(model.is_embedding(name), each.numel()) for name, each in parameters]
     return sum(size for table, size in sizes if not table), sum(size for table, size in sizes if table)

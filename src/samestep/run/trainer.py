@@ -59,7 +59,7 @@ class Trainer:
         small = spec.micro_batch * self.config.model.seq <= STREAM_TOKENS
         small &= sum(parameter.numel() for parameter in self.model.parameters()) <= STREAM_WEIGHTS
         sharded = assemble.lay_out(spec.model, self.model, mesh, step.slices or 1, dtype, layout.zero)
-        sharded.frozen.fill(lambda tensor: first(tensor.name))
+        sharded.fill_frozen(lambda tensor: first(tensor.name))
         if self.config.kernels.compile:
             spec.model.compile(self.model, settings)
 
