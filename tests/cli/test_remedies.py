@@ -24,6 +24,7 @@ MEANT = {
     "train --max_iters=5 --block_size=8 --compile=False": "train --steps 5 --seq 8 --no-compile",
     "train batch_size=4 optimizer.lr=1e-3": "train --batch 4 --max-lr 1e-3",
     "train --trainer.max_steps 4 --dataset_name me/texts": "train --steps 4 --corpus hf://datasets/me/texts",
+    "train --load_in_4bit True --num_generations 4": "train --quantize nf4 --generations 4",
     "verify --n_layer 1": "verify --layers 1",
     "sample --max_new_tokens 5 --greedy --prompt=-x -- -run": "sample --tokens 5 --temperature 0 --prompt=-x -- -run",
     "audit run --steps 3 4": "audit run --step 3 4",
@@ -93,11 +94,16 @@ def test_verify_of_a_run_points_to_audit(run):
         "{corpus} --ops portable --bf16",
         "{corpus} --init {run} --layers 3",
         "{corpus} --model {run}",
+        "more.csv --val-tokens 0 --seq 64 --fields prompt=q completion=a",
+        "pairs.csv --val-tokens 0 --seq 64",
+        "pairs.csv --val-tokens 0 --seq 64 --objective dpo --beta 0.2",
         "questions.csv --val-tokens 0 --seq 64",
     ],
 )
 def test_a_command_below_a_refusal_is_accepted(flags, run, corpus, tmp_path):
     (tmp_path / "questions.csv").write_text("The Question,its answer\n" + "Who?,Me\n" * 9)
+    (tmp_path / "more.csv").write_text("q,a,context\n" + "Who?,Me,A long story\n" * 9)
+    (tmp_path / "pairs.csv").write_text("prompt,chosen,rejected\n" + "Who?,Me,You\n" * 9)
     refused = command("train", TINY, flags.format(corpus=corpus, run=run.folder), "--dry-run", cwd=tmp_path)
     words = offered(refused)[0 if "--t1" in flags else -1]
     assert refused.status == 2 and command(words, cwd=tmp_path).status == 0

@@ -154,6 +154,9 @@ def test_a_run_that_overflowed_comes_last_and_other_data_is_pointed_out():
     broken.rows[-1]["skipped"] = True
     _, first, second, remark = ranking.as_text([broken, made_up("slow", [4, 3], corpus="b")])
     assert first.startswith("slow") and second.startswith("broken") and "may not be comparable" in remark
+    assert "val reward" not in ranking.as_text([broken])[0]
+    broken.rows[0]["val_reward"] = 0.25
+    assert "0.2500" in ranking.as_text([broken])[1]
 
 
 @pytest.mark.parametrize(("peak", "title"), [(0.5, "Learning rate"), (0.01, "Learning rate (log scale)")])

@@ -94,6 +94,11 @@ class CommandLine:
         present = {each.name for each in self.given}
         if any(name not in (present if value is None else self.known) for name, value in changes.items()):
             return None
+        if pairs := changes.get("fields"):  # a new pair joins the user's, unless it maps the same name
+            own = [pair for each in self.given if each.name == "fields" for pair in each.values]
+            mapped = {pair.partition("=")[0] for pair in pairs} - {"metadata"}
+            kept = [pair for pair in own if pair.partition("=")[0] not in mapped]
+            changes = {**changes, "fields": list(dict.fromkeys([*kept, *pairs]))}
         new = [_spelled(name, value) for name, value in changes.items() if value is not None]
         place = next(
             (index for index, each in enumerate(self.given) if each.name in changes), len(self.given)

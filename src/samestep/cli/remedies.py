@@ -32,7 +32,7 @@ def spelled(error: SamestepError) -> list[str]:
 def _command(remedy: Remedy) -> str | None:
     changed = _line.changed(remedy.changes) if _line and not remedy.words else None
     if changed and os.environ.get(INSIDE):
-        return _as_keywords(remedy)
+        return _as_keywords(remedy, changed)
     words = changed.words() if changed else remedy.words
     text = shlex.join(["samestep", *words])
     # A secret must not reach a log, and a command whose text had to be escaped would not do the same.
@@ -40,9 +40,12 @@ def _command(remedy: Remedy) -> str | None:
     return text if words and is_safe else None
 
 
-def _as_keywords(remedy: Remedy) -> str:
+def _as_keywords(remedy: Remedy, changed: CommandLine) -> str:
+    now = {each.name: each.values or each.on for each in changed.given}
     given = [
-        f"{_keyword(name)}={_value(value)!r}" for name, value in remedy.changes.items() if value is not None
+        f"{_keyword(name)}={_value(now[name])!r}"
+        for name, value in remedy.changes.items()
+        if value is not None
     ]
     dropped = [_keyword(name) for name, value in remedy.changes.items() if value is None]
     parts = [f"with {', '.join(given)}"] if given else []

@@ -32,7 +32,8 @@ class StepConfig:
     ROLE = "recipe"
 
     steps: int = 1000
-    """Optimizer steps in the whole run. Default: 1000; for conversations, as many as make 3 epochs."""
+    """Optimizer steps in the whole run. Default: 1000; for conversations, DPO and GRPO, as many as make 3
+    epochs."""
     tokens: str | None = None
     """In place of --steps: train on this many tokens, such as 2.5B or 1e9."""
     epochs: float | None = None
@@ -40,7 +41,8 @@ class StepConfig:
     skip_steps: tuple[int, ...] = ()
     """Leave these steps out. Every other step keeps its rows and its learning rate."""
     batch: int = 32
-    """Sequences, pairs or prompts in a step over all ranks, before --accum-steps. Default: 32; 8 for conversations."""
+    """Sequences, pairs or prompts in a step over all ranks, before --accum-steps. Default: 32; 8 for
+    conversations, DPO and GRPO."""
     accum_steps: int = 1
     """Multiplies --batch. Only the product matters."""
     micro_batch: int | None = None

@@ -2,13 +2,12 @@
 
 import functools
 import json
-import shlex
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from samestep.data.chat.fields import RepeatedName, suggestion
+from samestep.data.chat.fields import RepeatedName, mapping_remedies, suggestion
 from samestep.data.decode import open_text, read_text, unify_line_ends
 from samestep.errors import Remedy, UsageError, retry
 
@@ -119,6 +118,4 @@ def _likely_readings(names: list[str]) -> Iterator[Remedy]:
     ]
     if texts:
         yield retry("To read it as text", text_field=texts[0])
-    _, *pairs = shlex.split(suggestion(names))
-    if not any(pair.endswith("=COLUMN") for pair in pairs):
-        yield retry("To read it as conversations", fields=pairs)
+    yield from mapping_remedies(names)

@@ -16,7 +16,8 @@ class OptimConfig:
     """muon updates the hidden matrices, and leaves the rest to AdamW."""
     max_lr: float | None = None
     """Peak learning rate, also spelled --lr. Default: 3e-3 for AdamW and 6e-3 for Muon, both less above a width of
-    128; 1e-2 for LAMB; 0.3 for SGD; a tenth of these with --init but no --lora."""
+    128; 1e-2 for LAMB; 0.3 for SGD; a tenth of these with --init but no --lora; a further tenth for DPO, and a
+    third for GRPO."""
     min_lr: float | None = None
     """Learning rate at the last step. Default: a tenth of --max-lr."""
     warmup: int | None = None

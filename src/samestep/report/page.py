@@ -9,7 +9,7 @@ from samestep.errors import flag
 from samestep.report import charts
 from samestep.report.experiment import Axis, Run
 from samestep.report.metrics import FINGERPRINTS
-from samestep.report.ranking import UNKNOWN, figures, ranked
+from samestep.report.ranking import UNKNOWN, figures, headings, ranked
 
 HASH_DIGITS = 16
 STYLE = """
@@ -75,12 +75,11 @@ def _setting(name: str, value: Any) -> str:
 
 def render(runs: Sequence[Run], axis: Axis = "step") -> str:
     names = [escape(run.name) for run in runs]
-    header = (*figures(runs[0]), "Weights SHA-256")
-    rows = (
-        [*map(escape, figures(run).values()), _hash(run.summary.get("weights_sha256"))]
-        for run in ranked(runs)
-    )
-    parts = [_table(header, rows)]
+    columns, rows = headings(runs), []
+    for run in ranked(runs):
+        cells = figures(run)
+        rows.append([*(escape(cells[name]) for name in columns), _hash(run.summary.get("weights_sha256"))])
+    parts = [_table([*columns, "Weights SHA-256"], rows)]
     parts.append(_same_weights(runs))
 
     drawing = charts.render(runs, "svg", axis).decode() if any(run.rows for run in runs) else ""

@@ -8,9 +8,9 @@ from typing import Any
 from samestep.report.experiment import Run, as_flag, is_number, telling_flags
 
 UNKNOWN = "–"
-IN_TEXT = ("Run", "State", "Step", "Loss", "Val loss", "Best val loss")
+IN_TEXT = ("Run", "State", "Step", "Loss", "Val loss", "Best val loss", "Val reward")
 # Losses compare only between runs that agree in these.
-MEASURE = ("corpus", "tokenizer", "val_tokens", "objective", "dpo_beta")
+MEASURE = ("corpus", "tokenizer", "val_tokens", "objective", "dpo_beta", "reward")
 
 
 def _latest(run: Run, name: str, logged: str) -> Any:
@@ -49,6 +49,12 @@ def _number(value: Any, spec: str) -> str:
     return format(value, spec) if is_number(value) else UNKNOWN
 
 
+def headings(runs: Sequence[Run]) -> list[str]:
+    """Of the columns that apply: only GRPO has a reward."""
+    rewarded = any(is_number(_latest(run, "val_reward", "val_reward")) for run in runs)
+    return [name for name in figures(runs[0]) if rewarded or name != "Val reward"]
+
+
 def figures(run: Run) -> dict[str, str]:
     """One run's cells, by their headings."""
     measured = [(row["val_loss"], row["step"]) for row in run.rows if is_number(row.get("val_loss"))]
@@ -59,6 +65,7 @@ def figures(run: Run) -> dict[str, str]:
         "Loss": _number(_latest(run, "train_loss", "loss"), ".4f"),
         "Val loss": _number(_latest(run, "val_loss", "val_loss"), ".4f"),
         "Best val loss": "{:.4f} at {:,}".format(*min(measured)) if measured else UNKNOWN,
+        "Val reward": _number(_latest(run, "val_reward", "val_reward"), ".4f"),
         "Parameters": _number(run.summary.get("parameters"), ","),
         "Ranks": _number(run.summary.get("ranks"), ","),
         "Tokens/s": _number(_latest(run, "tokens_per_second", "tokens_per_second"), ",.0f"),
@@ -68,12 +75,13 @@ def figures(run: Run) -> dict[str, str]:
 def as_text(runs: Sequence[Run]) -> list[str]:
     """The table's lines, with the flags that tell the runs apart."""
     differing = telling_flags([run.recipe for run in runs]) + _differing(runs, ["seed"])
-    rows = [[*map(str.lower, IN_TEXT), "differs in" if differing else ""]]
+    columns = [name for name in headings(runs) if name in IN_TEXT]
+    rows = [[*map(str.lower, columns), "differs in" if differing else ""]]
     for run in ranked(runs):
         cells = figures(run)
         flags = " ".join(as_flag(name, run.recipe[name]) for name in differing if name in run.recipe)
         # Escaped, so that a name from a file cannot pass for a row.
-        rows.append([text.replace("\n", "\\n") for text in (*(cells[name] for name in IN_TEXT), flags)])
+        rows.append([text.replace("\n", "\\n") for text in (*(cells[name] for name in columns), flags)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if unlike := _differing(runs, MEASURE):

@@ -101,8 +101,8 @@ class TrainFlags(TypedDict, total=False):
     kind: Literal["transformer", "huggingface", "custom", "equilibrium"] | None
     """Who builds the network. Default: as --rule, --model and --init imply."""
     steps: int | None
-    """Optimizer steps in the whole run. Default: 1000; for conversations, as many as make 3 epochs; 2000
-    under --rule eqprop."""
+    """Optimizer steps in the whole run. Default: 1000; for conversations, DPO and GRPO, as many as make 3
+    epochs; 2000 under --rule eqprop."""
     tokens: int | float | str | None
     """In place of --steps: train on this many tokens, such as 2.5B or 1e9."""
     epochs: float | None
@@ -111,7 +111,7 @@ class TrainFlags(TypedDict, total=False):
     """Leave these steps out. Every other step keeps its rows and its learning rate."""
     batch: int | None
     """Sequences, pairs or prompts in a step over all ranks, before --accum-steps. Default: 32; 8 for
-    conversations; 16 under --rule eqprop."""
+    conversations, DPO and GRPO; 16 under --rule eqprop."""
     accum_steps: int | None
     """Multiplies --batch. Only the product matters. Default: 1."""
     micro_batch: int | None
@@ -142,7 +142,8 @@ class TrainFlags(TypedDict, total=False):
     """muon updates the hidden matrices, and leaves the rest to AdamW. Default: adamw."""
     max_lr: float | None
     """Peak learning rate, also spelled --lr. Default: 3e-3 for AdamW and 6e-3 for Muon, both less above a
-    width of 128; 1e-2 for LAMB; 0.3 for SGD; a tenth of these with --init but no --lora."""
+    width of 128; 1e-2 for LAMB; 0.3 for SGD; a tenth of these with --init but no --lora; a further tenth for
+    DPO, and a third for GRPO."""
     min_lr: float | None
     """Learning rate at the last step. Default: a tenth of --max-lr."""
     warmup: int | None
@@ -301,7 +302,8 @@ class TrainFlags(TypedDict, total=False):
     Default: 0."""
     lr: float | None
     """Peak learning rate, also spelled --lr. Default: 3e-3 for AdamW and 6e-3 for Muon, both less above a
-    width of 128; 1e-2 for LAMB; 0.3 for SGD; a tenth of these with --init but no --lora."""
+    width of 128; 1e-2 for LAMB; 0.3 for SGD; a tenth of these with --init but no --lora; a further tenth for
+    DPO, and a third for GRPO."""
 
 
 class SamplingFlags(TypedDict, total=False):

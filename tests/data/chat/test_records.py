@@ -91,7 +91,7 @@ def test_only_the_completion_of_a_good_example_counts():
         ({"messages": [QUESTION, call("tide", "{port")]}, "the arguments in message 2"),
         (
             {"messages": [QUESTION, ANSWER], "chosen": ANSWER, "rejected": ANSWER},
-            "DPO.*prompt=messages completion=chosen",
+            "objective dpo.*prompt=messages completion=chosen",
         ),
         ({"messages": [QUESTION, ANSWER], "images": ["a.png"]}, "has images"),
         (PAIR | {"context": "In base ten"}, "context would not reach the model.*--fields metadata=context"),

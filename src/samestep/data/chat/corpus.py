@@ -22,7 +22,7 @@ from samestep.data.sources import Selection
 from samestep.data.streams import Notify, Stream, Text
 from samestep.data.tokenizer import Tokenizer
 from samestep.data.tokens import Tokens, blocks
-from samestep.errors import UsageError, count_of
+from samestep.errors import UsageError, count_of, retry
 
 # Rows are padded to a multiple of this, since a CPU keeps a kernel for each shape that it has multiplied.
 PADDED_TO = 8
@@ -49,7 +49,8 @@ def learn_tokenizer(selection: Selection, config: DataConfig, notify: Notify) ->
     """For a model that has none. bpe:N learns from the messages."""
     if config.tokenizer == "char":
         raise UsageError(
-            "--tokenizer char would lack the template's characters; use byte or bpe:N for conversations"
+            "--tokenizer char would lack the template's characters; use byte or bpe:N for conversations",
+            retry(tokenizer="byte"),
         )
     messages = _Messages(list(itertools.chain(*selection.training)), config.fields)
     return tokenizer_for(config, messages, [], train_tokenizer.bpe_size(config.tokenizer), notify)

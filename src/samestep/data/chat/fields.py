@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from samestep.errors import UsageError
+from samestep.errors import Remedy, UsageError, retry
 
 SHAPES = (
     *(("messages",), ("conversations",)),
@@ -134,6 +134,16 @@ def suggestion(columns: Collection[str]) -> str:
             prompt, completion = (column.strip() for column in columns)
         pairs = [f"prompt={prompt or 'COLUMN'}", f"completion={completion or 'COLUMN'}"]
     return shlex.join(["--fields", *(pair[:60] for pair in pairs)])
+
+
+def mapping_remedies(columns: Collection[str]) -> list[Remedy]:
+    """That line as a command to try, unless it would have a blank to fill in."""
+    _, *pairs = shlex.split(suggestion(columns))
+    return (
+        []
+        if any(pair.endswith("=COLUMN") for pair in pairs)
+        else [retry("To read it as conversations", fields=pairs)]
+    )
 
 
 def shown(value: Any) -> str:

@@ -11,13 +11,14 @@ from samestep.data.chat.fields import (
     REASONING,
     WHAT_TO_LEARN,
     by_name,
+    mapping_remedies,
     renamed,
     shown,
     suggestion,
     suspected_meaning,
 )
 from samestep.data.chat.messages import MEDIA, ROLES, decoded, parse_message, text, truth_of, weight_of
-from samestep.errors import UsageError
+from samestep.errors import Remedy, UsageError, retry
 
 # Fields with these names hold a part of the conversation, so one that the record's shape does not use is no metadata.
 _PARTS = (
@@ -74,13 +75,19 @@ def _if_metadata(name: str) -> str:
     return f". If it is only metadata, say so with --fields metadata={name}"
 
 
+def _as_metadata(name: str) -> Remedy:
+    return retry("If it is only metadata", fields=[f"metadata={name}"])
+
+
 def _refuse_preferences(fields: Mapping[str, Any]) -> None:
     if any(fields.get(name) and truth_of(fields[name]) is None for name in PREFERENCES):
         prompt = next((name for name in ("messages", "conversations", "prompt") if name in fields), None)
         line = f"prompt={prompt} completion=chosen" if prompt else "messages=chosen"
         raise UsageError(
             "the record has a chosen or a rejected reply, which --objective dpo uses and supervised fine-tuning "
-            f"does not. To learn the chosen replies alone, give --fields {line} metadata=rejected"
+            f"does not. To learn the chosen replies alone, give --fields {line} metadata=rejected",
+            retry("To learn from the preferences", objective="dpo"),
+            retry("To learn the chosen replies", fields=[*line.split(), "metadata=rejected"]),
         )
 
 
@@ -100,7 +107,9 @@ def is_wanted(fields: dict[str, Any]) -> bool:
         if name == "label" and str(label).strip() in ("0", "0.0"):
             raise UsageError(
                 "the record's label is 0, which may be a class or may mark a bad example. "
-                "Give --fields metadata=label to learn such records, or --fields weight=label to leave them out"
+                "Give --fields metadata=label to learn such records, or --fields weight=label to leave them out",
+                retry("To learn them", fields=["metadata=label"]),
+                retry("To leave them out", fields=["weight=label"]),
             )
         if name == "kto_tag" or not str(label).strip()[0].isdigit():
             wanted = truth_of(fields.pop(name)) and wanted is not False
@@ -127,7 +136,8 @@ def _take_messages(fields: dict[str, Any], columns: list[str]) -> tuple[list[Mes
         return context + replies, isinstance(prompt, str) and isinstance(completion, str)
     raise UsageError(
         f"the record has {', '.join(name[:40] for name in list(fields)[:12]) or 'no fields'}, and a conversation needs "
-        f"messages, or instruction and output, or prompt and completion. Name its columns: {suggestion(columns)}"
+        f"messages, or instruction and output, or prompt and completion. Name its columns: {suggestion(columns)}",
+        *mapping_remedies(columns),
     )
 
 
@@ -225,7 +235,8 @@ def _refuse_leftovers(fields: Mapping[str, Any], messages: Sequence[Message], as
         if _adds_words(fields[name], name, messages):
             raise UsageError(
                 f"the record's {name} would not reach the model, since its shape has no place for it. Move it into "
-                f"a message, or name the columns with --fields instruction=A input=B output=C{_if_metadata(name)}"
+                f"a message, or name the columns with --fields instruction=A input=B output=C{_if_metadata(name)}",
+                _as_metadata(name),
             )
     for number, unused in enumerate([fields, *(message.extra for message in messages)]):
         owner = f"message {number}" if number else "the record"
@@ -234,7 +245,8 @@ def _refuse_leftovers(fields: Mapping[str, Any], messages: Sequence[Message], as
                 raise UsageError(
                     f"the {name} of {owner} seems to give {meaning}, but samestep reads no field of that name. "
                     "Rename it to weight, reasoning or tool_calls, or move it into chat_template_kwargs"
-                    f"{_if_metadata(name)}"
+                    f"{_if_metadata(name)}",
+                    _as_metadata(name),
                 )
 
 
