@@ -157,3 +157,10 @@ def test_the_commands_run(page, tmp_path, corpus):
             print(file=shell.stdin, flush=True)
             ran += 1
     assert ran and shell.returncode == 0
+
+
+def test_the_readmes_contrast_holds():
+    table = subprocess.check_output([sys.executable, ROOT / "examples" / "same_bits.py"], text=True)
+    _, ddp, ours, gaps = zip(*(line.split() for line in table.splitlines()[1:]), strict=True)
+    assert (len(set(ddp)), len(set(ours))) == (3, 1)
+    assert max(map(float, gaps)) < 1e-5  # so DDP trains the same model, and only rounds differently
