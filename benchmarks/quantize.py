@@ -3,12 +3,13 @@
     pip install peft bitsandbytes
     python benchmarks/quantize.py [loss] [speed] [memory]
 
-Each contender is one process on all cores, in fp32. `loss` and `speed` tune SmolLM2-135M-Instruct for one epoch on
-conversations that are cut from Python's manual. `memory` takes one step on random bf16 weights of the shape of
-SmolLM2-1.7B, which it writes to the temporary folder (3.4 GB). All three take about three minutes on two cores.
+All is in fp32. `loss` tunes SmolLM2-135M-Instruct for one epoch on conversations that are cut from Python's manual.
+`speed` times steps on those, and the decoding of 1 and of 8 rows. `memory` takes one step on random bf16 weights of
+the shape of SmolLM2-1.7B, which it writes to the temporary folder (3.4 GB). Each takes one or two CPU minutes.
 """
 
 import argparse
+import itertools
 import json
 import os
 import resource
@@ -18,11 +19,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
 MODEL, RANK, RATE = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 5e-4
-BATCH, STEPS, HELD_OUT, NEW_TOKENS = 4, 12, 16, 48
+BATCH, STEPS, HELD_OUT, NEW_TOKENS, TURNS = 4, 12, 16, 8, 5
 LARGE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24, "head_dim": 64}
 LARGE |= {"num_attention_heads": 32, "num_key_value_heads": 32}
 THREADS = len(os.sched_getaffinity(0))
@@ -51,32 +54,53 @@ def train(folder: Path, *flags: object) -> Path:
     return folder / "run"
 
 
-def ours(folder: Path, *quantize: str) -> dict[str, float]:
+def write_chats(path: Path, chats: list[list[dict[str, str]]]) -> Path:
+    path.write_text("".join(json.dumps({"messages": each}) + "\n" for each in chats))
+    return path
+
+
+def ours(folder: Path) -> dict[str, float]:
+    flags = f"--init {MODEL} --quantize nf4 --batch {BATCH} --steps {STEPS} --lr {RATE} --schedule constant"
+    flags += " --warmup 0 --wd 0 --betas 0.9 0.999 --clip 1 --val"
+    training, validation = (
+        write_chats(folder / "a.jsonl", TRAINING),
+        write_chats(folder / "b.jsonl", VALIDATION),
+    )
+    run = train(folder, training, *flags.split(), validation)
+    return {"loss": json.loads((run / "summary.json").read_text())["val_loss"]}
+
+
+def speeds(folder: Path) -> dict[str, float]:
+    """CPU seconds on one thread. The two take turns, so that a busy machine treats both alike."""
+    from samestep.config.request import Request
     from samestep.generate.batch import generate
     from samestep.generate.config import SamplingConfig
-    from samestep.generate.text import TextGenerator
-    from samestep.hf.locate import find_model
+    from samestep.mesh.hardware import keep_freed_memory
+    from samestep.mesh.mesh import connect
+    from samestep.run.plan import resolve_run
+    from samestep.run.trainer import Trainer
 
-    for name, chats in (("train", TRAINING), ("val", VALIDATION)):
-        (folder / f"{name}.jsonl").write_text(
-            "".join(json.dumps({"messages": each}) + "\n" for each in chats)
-        )
-    flags = (
-        f"--init {MODEL} --batch {BATCH} --steps {STEPS} --lr {RATE} --schedule constant --warmup 0 --wd 0"
-    )
-    flags += " --betas 0.9 0.999 --clip 1"
-    run = train(folder, folder / "train.jsonl", "--val", folder / "val.jsonl", *flags.split(), *quantize)
-    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    seconds = [row["targets"] / row["tokens_per_second"] for row in rows if row["step"] > 1]
+    def decode(trainer: Trainer, rows: int) -> None:
+        spec, config = trainer.spec.model, SamplingConfig(tokens=NEW_TOKENS)
+        for _ in generate(spec, trainer.model, [[1 + row] for row in range(rows)], config, spec.vocab_size):
+            pass
 
-    writer = TextGenerator(find_model(str(run)), "cpu")
-    config, vocab_size = SamplingConfig(tokens=NEW_TOKENS), writer.tokenizer.vocab_size
-    times = [time.perf_counter() for _ in generate(writer.spec, writer.model, [[1]], config, vocab_size, ())]
-    return {
-        "loss": json.loads((run / "summary.json").read_text())["val_loss"],
-        "seconds": statistics.median(seconds),
-        "tokens/s": (len(times) - 1) / (times[-1] - times[0]),
-    }
+    flags = {"corpus": (str(write_chats(folder / "chats.jsonl", TRAINING)),), "init": MODEL, "lora": RANK}
+    flags |= {"batch": BATCH, "val_tokens": 0, "ranks": 1, "threads": 1, "bf16": False, "device": "cpu"}
+    tasks = {"step": Trainer.step} | {f"decoding {rows}": partial(decode, rows=rows) for rows in (1, 8)}
+    seconds: dict[str, list[float]] = defaultdict(list)
+    keep_freed_memory()
+    with connect("cpu", threads=1) as mesh:
+        trainers = {
+            base: Trainer(resolve_run(Request(flags | {"quantize": base})), mesh) for base in ("nf4", "none")
+        }
+        for trainer in trainers.values():
+            trainer.start()
+        for task, _, base in itertools.product(tasks, range(TURNS), trainers):
+            began = time.process_time()
+            tasks[task](trainers[base])
+            seconds[f"{task}, {base}"].append(time.process_time() - began)
+    return {name: statistics.median(each) for name, each in seconds.items()}
 
 
 def with_peft(folder: Path) -> dict[str, float]:
@@ -104,16 +128,14 @@ def with_peft(folder: Path) -> dict[str, float]:
         return model(**inputs, labels=labels, use_cache=False).loss
 
     trained = [each for each in model.parameters() if each.requires_grad]
-    optimizer, seconds = torch.optim.AdamW(trained, RATE, weight_decay=0), []
+    optimizer = torch.optim.AdamW(trained, RATE, weight_decay=0)
     for indices in torch.randperm(len(TRAINING)).split(BATCH):
-        began = time.perf_counter()
         loss_on_replies([TRAINING[index] for index in indices]).backward()
         torch.nn.utils.clip_grad_norm_(trained, 1)
         optimizer.step()
         optimizer.zero_grad()
-        seconds.append(time.perf_counter() - began)
     with torch.no_grad():
-        return {"loss": loss_on_replies(VALIDATION).item(), "seconds": statistics.median(seconds[1:])}
+        return {"loss": loss_on_replies(VALIDATION).item()}
 
 
 def write_large(folder: Path) -> dict[str, float]:
@@ -145,8 +167,8 @@ def tune_large(folder: Path) -> dict[str, float]:
 
 
 CONTENDERS = {
-    "nf4": lambda folder: ours(folder, "--quantize", "nf4"),
-    "plain": ours,
+    "ours": ours,
+    "speeds": speeds,
     "PEFT": with_peft,
     "weights": write_large,
     "large": tune_large,
@@ -163,13 +185,14 @@ def compare(parts: list[str], scratch: Path) -> None:
         print(f"  {name:8}", ", ".join(f"{key} {value:.5g}" for key, value in figures.items()), flush=True)
         return figures
 
-    nf4 = measure("nf4") if {"loss", "speed"} & {*parts} else {}
     if "loss" in parts:
-        print(f"validation loss, less that of PEFT in NF4: {nf4['loss'] - measure('PEFT')['loss']:+.4f}")
+        print(
+            f"validation loss, less that of PEFT in NF4: {measure('ours')['loss'] - measure('PEFT')['loss']:+.4f}"
+        )
     if "speed" in parts:
-        plain = measure("plain")
-        print(f"step time over plain LoRA's: {nf4['seconds'] / plain['seconds']:.2f}")
-        print(f"decoded tokens/s over plain LoRA's: {nf4['tokens/s'] / plain['tokens/s']:.2f}")
+        seconds = measure("speeds")
+        for task in (name.removesuffix(", nf4") for name in seconds if name.endswith(", nf4")):
+            print(f"{task}: time over plain LoRA's: {seconds[f'{task}, nf4'] / seconds[f'{task}, none']:.2f}")
     if "memory" in parts:
         parameters, peak = measure("weights")["parameters"], measure("large")["peak"]
         print(f"peak memory for {parameters / 1e9:.2f}B parameters, loading included: {peak / 1e9:.2f} GB")
