@@ -1,3 +1,6 @@
+import compileall
+import gc
+import importlib.util
 import os
 import random
 
@@ -13,6 +16,16 @@ if not os.environ.get("TEST_KERNELS_ON_GPU"):  # which suits only tests/ops
 
 settings.register_profile("samestep", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("samestep")
+
+
+def pytest_configure():
+    """Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile the package again."""
+    compileall.compile_dir(os.path.dirname(importlib.util.find_spec("samestep").origin), quiet=2)
+
+
+def pytest_collection_finish():
+    """The frameworks' objects live for ever. Collecting them is slow, and unshares the pages of every fork."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """Running the command in a process forked from the tests, which saves importing torch each time."""
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -11,10 +12,12 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import samestep.cli.display
-import samestep.run.job  # noqa: F401
-from samestep.cli.main import main
+from samestep.cli.main import COMMANDS, main
 from samestep.run.trainer import Trainer
+
+# What each fork would otherwise import for itself.
+for name in (*(f"cli.{each}" for each in COMMANDS), "cli.display", "run.job", "run.plan", "run.sinks"):
+    importlib.import_module(f"samestep.{name}")
 
 # A model that takes a few milliseconds a step. Later flags override earlier ones.
 TINY = "--dim 32 --heads 4 --layers 2 --ffn 48 --seq 16 --batch 8 --micro-batch 2 --steps 6 --val-tokens 400"

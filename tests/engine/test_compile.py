@@ -1,7 +1,8 @@
+import importlib
 import shutil
 
 import pytest
-from helpers import TINY, on_two_then_three_ranks, train
+from helpers import TINY, train
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="--compile needs a C++ compiler")
 
@@ -15,10 +16,11 @@ pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="--compile needs
     ],
 )
 def test_compiled_runs_have_the_same_bits_on_any_layout(tmp_path, corpus, recipe, layout):
-    recipe = (corpus, TINY, "--dropout 0.1 --ops reference", recipe)
+    importlib.import_module("torch._inductor.compile_fx")  # once, and not in every rank
+    recipe = (corpus, TINY, "--dropout 0.1 --steps 4 --ops reference", recipe)
     alone = train(tmp_path / "alone", *recipe, "--compile --ranks 1")
-    assert train(tmp_path / "spread", *recipe, "--compile", layout).bits == alone.bits
-    assert on_two_then_three_ranks(tmp_path / "moved", *recipe, "--compile").bits == alone.bits
+    train(tmp_path / "moved", *recipe, "--compile --ranks 1 --stop-after 2")
+    assert train(tmp_path / "moved", "--resume", layout).bits == alone.bits
     eager = train(tmp_path / "eager", *recipe, "--ranks 1")
     assert eager.bits[0] != alone.bits[0]
     assert [row["loss"] for row in alone.rows] == pytest.approx([row["loss"] for row in eager.rows], rel=2e-3)

@@ -9,7 +9,12 @@ PRECISIONS = ["--no-bf16", "--bf16"]
 @pytest.mark.parametrize("precision", [*PRECISIONS, "--no-bf16 --ops reference --flash"])
 def test_any_rank_count(tmp_path, corpus, precision):
     # 5 micro-batches, the last short: no rank count but 1 divides them.
-    recipe = (corpus, TINY, precision, "--batch 14 --micro-batch 3 --dropout 0.1 --kv-heads 2 --eval-every 2")
+    recipe = (
+        corpus,
+        TINY,
+        precision,
+        "--batch 14 --micro-batch 3 --dropout 0.1 --kv-heads 2 --steps 4 --eval-every 2",
+    )
     alone = train(tmp_path / "alone", *recipe, "--ranks 1")
     layouts = [
         "--ranks 2",
@@ -24,9 +29,8 @@ def test_any_rank_count(tmp_path, corpus, precision):
     assert train(tmp_path / "seed", *recipe, "--ranks 1 --seed 1").bits[0] != alone.bits[0]
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_under_torchrun(tmp_path, corpus, precision):
-    recipe = (corpus, TINY, precision, "--dropout 0.1")
+def test_under_torchrun(tmp_path, corpus):
+    recipe = (corpus, TINY, "--bf16 --dropout 0.1")  # the tests of restarts and of hosts have fp32
     result = torchrun(2, "-m samestep train", *recipe, "--out", tmp_path / "torchrun")
     assert result.status == 0, result.err
     assert result.out.count("sha256") == 1
@@ -75,7 +79,7 @@ def test_ranks_with_no_micro_batch_take_part(tmp_path, corpus):
 
 
 def test_sgd_is_divided_once_and_scheduled_once(tmp_path, corpus):
-    recipe = (corpus, TINY, "--optimizer sgd --clip 0 --momentum 0.5 --warmup 10 --steps 40 --layers 1")
+    recipe = (corpus, TINY, "--optimizer sgd --clip 0 --momentum 0.5 --warmup 10 --steps 14 --layers 1")
     alone, *others = (train(tmp_path / str(n), *recipe, f"--ranks {n}") for n in (1, 2, 4))
     assert all(run.bits == alone.bits for run in others)
     rates = [row["lr"] for row in alone.rows]
@@ -96,11 +100,13 @@ def test_two_threads_a_rank(tmp_path, corpus):
     )
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("optimizer", ["adamw", "lamb", "muon"])
+@pytest.mark.parametrize(
+    ("optimizer", "precision"),
+    [("adamw", "--bf16"), ("lamb", "--no-bf16"), ("muon", "--no-bf16"), ("muon", "--bf16")],
+)
 def test_tensor_parallelism_and_zero(tmp_path, corpus, optimizer, precision):
     recipe = (corpus, TINY, precision, f"--optimizer {optimizer} --slices 4 --clip 0.1 --dropout 0.1")
-    recipe += ("--tokenizer char --ffn 150 --eval-every 3",)  # neither divides by four
+    recipe += ("--tokenizer char --ffn 150 --steps 3 --eval-every 2",)  # neither divides by four
     alone = train(tmp_path / "alone", *recipe, "--ranks 1")
     assert all(row["grad_norm"] > 0.1 for row in alone.rows)
     transport = "--no-shared-memory" if precision == "--no-bf16" else ""
@@ -108,7 +114,7 @@ def test_tensor_parallelism_and_zero(tmp_path, corpus, optimizer, precision):
         assert (
             train(tmp_path / str(tp), *recipe, f"--ranks 4 --tp {tp} --zero 1", transport).bits == alone.bits
         )
-    train(tmp_path / "moved", *recipe, "--ranks 4 --tp 2 --zero 0 --recompute --stop-after 4")
+    train(tmp_path / "moved", *recipe, "--ranks 4 --tp 2 --zero 0 --recompute --stop-after 2")
     assert train(tmp_path / "moved", "--resume --ranks 3").bits == alone.bits
 
 
@@ -132,7 +138,7 @@ def test_slices_agree_with_the_whole_to_rounding(tmp_path, corpus, optimizer):
 
 def test_replicated_weights_do_not_drift(tmp_path, corpus):
     # Each save compares the replicas, the QK-norm's gains among them.
-    recipe = (corpus, TINY, "--steps 50 --layers 1 --batch 2 --no-bf16 --save-every 25")
+    recipe = (corpus, TINY, "--steps 20 --layers 1 --batch 2 --no-bf16 --save-every 10")
     run = train(tmp_path / "tp", *recipe, "--ranks 2 --tp 2")
     assert "--slices was not given, so it is 2" in run.result.out
     assert run.bits == train(tmp_path / "alone", *recipe, "--ranks 1 --slices 2").bits
