@@ -9,6 +9,7 @@ from hypothesis import settings
 
 # Before torch loads: tests run side by side, and ranks are forked from the test process.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OMP_WAIT_POLICY"] = "passive"  # under --threads, those that spin would starve the other ranks
 # CUDA does not survive a fork. test_cuda.py gives the GPUs back to the commands that it starts.
 os.environ.setdefault("TEST_CUDA_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 if not os.environ.get("TEST_KERNELS_ON_GPU"):  # which suits only tests/ops

@@ -52,7 +52,6 @@ def test_under_address_sanitizer_and_with_the_same_bits_on_three_threads():
         "CXX": "g++",
         "LD_PRELOAD": f"{runtime} libstdc++.so.6",  # or the sanitizer fails at an exception within torch
         "ASAN_OPTIONS": "detect_leaks=0",
-        "OMP_WAIT_POLICY": "passive",
     }
     argv = [sys.executable, cpu_cases.__file__, "3", *library.native_flags(), "-O1", "-fsanitize=address"]
     done = subprocess.run(argv, env=os.environ | variables, capture_output=True, text=True)

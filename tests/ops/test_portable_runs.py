@@ -37,7 +37,6 @@ def folder(tmp_path_factory):
 
 def in_a_new_process(*args, env):
     """torch reads these variables once, so a fork would not do."""
-    env = {"OMP_WAIT_POLICY": "passive", **env}  # threads that spin would starve the other tests
     done = subprocess.run(
         [sys.executable, *args], env=os.environ | env, capture_output=True, text=True, cwd=ROOT
     )

@@ -58,7 +58,7 @@ class Sharded:
         }
 
 
-def lamb_on_grid(tp):
+def lamb_on_grid(tp, steps):
     tensors = [
         Shard(n, shape) if dim is None else Shard(n, shape, dim, 4) for n, (shape, dim) in NETWORK.items()
     ]
@@ -70,9 +70,9 @@ def lamb_on_grid(tp):
                     mesh, tensors, weight, optimizer="lamb", bias_correction=name, betas=(0.9, 0.999)
                 )
                 assert len(run.weights.master) < 0.4 * run.partition.blocks * 1024  # it is really sharded
-                for step in range(100):
+                for step in range(steps):
                     run.step(lambda name, step=step, dtype=dtype: gradient(name, step, dtype), 1e-3)
-                    if step + 1 in (3, 100):
+                    if step + 1 in (3, steps):
                         results[correction, dtype, step + 1] = {
                             k: t.clone() for k, t in run.everything().items()
                         }
@@ -81,7 +81,8 @@ def lamb_on_grid(tp):
 
 @pytest.mark.parametrize("tp", GRIDS)
 def test_lamb_equals_unsharded_lamb_bit_for_bit(tp):
-    results = launch(lamb_on_grid, 4, tp)[0]
+    steps = 100 if tp == 2 else 10  # the long run is on the grid that has both axes
+    results = launch(lamb_on_grid, 4, tp, steps)[0]
     assert len(results) == 18
     for case, ours in results.items():
         expected = unsharded(*case)

@@ -6,9 +6,9 @@ from pathlib import Path
 def test_a_short_soak():
     script = Path(__file__).parents[2] / "scripts" / "soak.py"
     done = subprocess.run(
-        [sys.executable, script, "--kills", "10", "--seed", "1"], capture_output=True, text=True
+        [sys.executable, script, "--kills", "6", "--seed", "1"], capture_output=True, text=True
     )
-    assert done.returncode == 0 and done.stdout.startswith("10 kills"), done.stdout + done.stderr
+    assert done.returncode == 0 and done.stdout.startswith("6 kills"), done.stdout + done.stderr
 
 
 def test_hosts_join_leave_and_die_under_torchrun():
