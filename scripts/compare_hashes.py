@@ -63,7 +63,7 @@ def bits_of(name: str, tree: Path, folder: Path, device: str) -> str:
     logged = [
         summary["weights_sha256"],
         summary["val_loss"],
-        [(row["loss"], row["grad_norm"]) for row in rows],
+        [(row["loss"], row["grad_norm"]) for row in rows if row["step"]],  # step 0 only validates
     ]
     return hashlib.sha256(json.dumps(logged).encode()).hexdigest()
 

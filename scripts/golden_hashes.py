@@ -41,7 +41,7 @@ GOLDEN = {
 def hashes_of(run: Path) -> tuple[str, str]:
     summary = json.loads((run / "summary.json").read_text())
     rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    logged = [[row[name] for name in ("loss", "lr", "grad_norm", "hash")] for row in rows]
+    logged = [[row[name] for name in ("loss", "lr", "grad_norm", "hash")] for row in rows if row["step"]]
     digest = hashlib.sha256(json.dumps([logged, summary["val_loss"]]).encode()).hexdigest()
     return summary["weights_sha256"][:16], digest[:16]
 

@@ -98,9 +98,8 @@ class MetricsLog:
         self.path = run / METRICS
         self._file = self.path.open("a+b", buffering=0)
         end = read = 0
-        for line in _lines(
-            self.path
-        ):  # a spoiled line may claim any step, so none but `step` ends the search
+        # A spoiled line may claim any step, so none but `step` ends the search.
+        for line in _lines(self.path):
             read += len(line)
             with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
                 if line.endswith(b"\n") and step and 0 <= (logged := json.loads(line)["step"]) <= step:
