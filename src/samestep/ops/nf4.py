@@ -72,7 +72,7 @@ def quantize(matrix: Tensor) -> Packed:
     for some in map(Tensor.numpy, blocks.split(BLOCKS_AT_ONCE)):  # NumPy's comparisons are the faster
         scales.append(np.abs(some).max(1))
         scaled = (some * (1 / np.maximum(scales[-1], np.float32(1e-38)))[:, None]).reshape(-1)
-        below = sum((scaled > midpoint).view(np.uint8) for midpoint in midpoints)
+        below = functools.reduce(np.add, ((scaled > midpoint).view(np.uint8) for midpoint in midpoints))
         codes.append(below[::2] * np.uint8(16) + below[1::2])
     data = join(*(torch.from_numpy(np.concatenate(each)) for each in (codes, scales)))
     return Packed(data, *matrix.shape)
