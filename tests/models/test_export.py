@@ -1,5 +1,6 @@
 import errno
 import json
+import os
 import subprocess
 import sys
 
@@ -46,8 +47,9 @@ def foreign_tokenizer(kind, corpus, path):
         ("wordpiece", "--no-qk-norm --slices 4", "Llama"),
     ],
 )
-def test_transformers_computes_what_we_do(tmp_path, corpus, monkeypatch, tokenizer, flags, architecture):
-    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")  # commands are forked from this process
+def test_transformers_computes_what_we_do(tmp_path, corpus, tokenizer, flags, architecture):
+    # For good: training a tokenizer starts a pool of threads, which any later fork would wait for in vain.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     text = corpus.read_text()[:200] if tokenizer == "char" else ANY_TEXT + corpus.read_text()[:200]
     if tokenizer in ("unigram", "wordpiece"):
         tokenizer = foreign_tokenizer(tokenizer, corpus, tmp_path / "tokenizer.json")
