@@ -53,7 +53,8 @@ def parent(tmp_path_factory, texts):
 
 
 def trace(run):
-    return [(row["step"], row["loss"], row["lr"], row["grad_norm"], row["hash"]) for row in run.rows]
+    """Step 0, where a run has it, only validates."""
+    return [[row.get(name) for name in ("step", "loss", "lr", "grad_norm", "hash")] for row in run.rows]
 
 
 def assert_replays(run, out, layout="--ranks 2"):
