@@ -1,11 +1,14 @@
 """The estimate against the buffers that a run really makes, and against the limits. Peaks are in benchmarks/."""
 
+import shlex
+
 import pytest
 from helpers import TINY, command
 
 from samestep.config.request import Request
 from samestep.mesh import limits
 from samestep.mesh.mesh import Mesh
+from samestep.run import memory
 from samestep.run.memory import estimate
 from samestep.run.plan import resolve_run
 from samestep.run.trainer import Trainer
@@ -48,6 +51,27 @@ def test_all_ranks_count_against_the_limit(tmp_path, corpus):
     refused = command("train", corpus, flags, "--ranks 3", patch=patch, cwd=tmp_path)
     assert refused.status == 2 and "of memory" in refused.err and not list(tmp_path.iterdir())
     assert "same bits" in refused.err and refused.err.endswith(" --recompute --ranks 1\n")
+    assert "It would fit with --recompute --ranks 1" in planned.err
+
+
+def test_flags_that_cannot_make_a_run_fit_are_not_advised(tmp_path, corpus):
+    def patch():
+        limits.host_memory = lambda: 10**8
+
+    result = command("train", corpus, "--dim 512 --batch 2 --ranks 1 --steps 1", patch=patch, cwd=tmp_path)
+    assert result.status == 2 and "Even --recompute" in result.err
+    assert "Try a smaller model" in result.err and "To fit" not in result.err
+
+
+def test_a_resume_that_needs_smaller_micro_batches_is_offered_a_branch(tmp_path, recipe):
+    def patch():
+        memory._activations = lambda spec: 10**15 * (spec.micro_batch > 1)
+
+    first = command("train", *recipe, "--micro-batch 2 --ranks 1 --stop-after 1 --out run", cwd=tmp_path)
+    refused = command("train", "--out run --resume --ranks 1 --stop-after 2", patch=patch, cwd=tmp_path)
+    assert (first.status, refused.status) == (0, 2)
+    offered = command(shlex.split(refused.err.splitlines()[-1])[1:], patch=patch, cwd=tmp_path)
+    assert offered.status == 0 and "branched after step 1" in offered.out
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """When a rank is lost, survivors that hold the whole state save it first."""
 
 import os
+import shlex
 import signal
 
 import pytest
@@ -41,6 +42,9 @@ def test_a_shard_of_the_state_is_not_saved(tmp_path, recipe):
         == 1
     )
     assert saved_steps(tmp_path / "run") == []
+    refused = command("train", "--from run --micro-batch 1 --out next --dry-run", cwd=tmp_path)
+    assert refused.status == 2 and "run has no checkpoint" in refused.err
+    assert command(shlex.split(refused.err.splitlines()[-1])[1:], cwd=tmp_path).status == 0
 
 
 def test_half_an_update_is_not_saved(tmp_path, recipe):

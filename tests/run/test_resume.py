@@ -17,9 +17,8 @@ def checkpoints(folder):
 
 def test_on_four_then_three_then_one_rank(tmp_path, recipe, straight):
     first = train(tmp_path / "run", *recipe, "--resume --ranks 4 --stop-after 7")
-    assert (
-        first.summary["step"] == 7 and f"samestep train --out {tmp_path / 'run'} --resume" in first.result.out
-    )
+    assert first.summary["step"] == 7
+    assert f"samestep train --out {tmp_path / 'run'} --resume --ranks 4\n" in first.result.out
     train(tmp_path / "run", *recipe, "--resume --ranks 3 --zero 0 --stop-after 14")
     (tmp_path / "run").rename(tmp_path / "moved")
     last = train(tmp_path / "moved", "--resume --ranks 1 --recompute")

@@ -192,7 +192,7 @@ def test_a_run_that_changed_on_the_way_is_followed(tmp_path, corpus):
 def test_steps_after_the_last_checkpoint_are_replayed_too(copy):
     shutil.rmtree(checkpoint(copy, 6))
     os.remove(copy / "summary.json")
-    assert audit(copy, "--step 6") == (0, None, "2 steps replayed, bit for bit")
+    assert audit(copy, "--step 6") == (0, None, "2 of the run's 6 steps replayed, bit for bit")
     edit_log(copy, lambda rows: rows[4].update(hash="0" * 16))
     assert audit(copy, "--step 6")[:2] == (1, 5)
 

@@ -10,14 +10,14 @@ from typing import Any
 
 from samestep.cli import console
 from samestep.data.chat.corpus import ChatCorpus, Conversations
-from samestep.errors import count_of
+from samestep.errors import count_of, flag_words
 from samestep.mesh import hardware, limits
 from samestep.mesh.rendezvous import current_job
 from samestep.mesh.tree import split_evenly
 from samestep.objectives.rewards import target_of
 from samestep.run import assemble
 from samestep.run.listener import Listener
-from samestep.run.memory import estimate, shortage
+from samestep.run.memory import estimate, shortage, way_to_fit
 from samestep.run.spec import RunSpec
 
 MANY_EPOCHS = 50
@@ -155,7 +155,7 @@ def _show_memory(spec: RunSpec) -> None:
     listed = ", ".join(f"{name} {_bytes(size)}" for name, size in needs.tensors.items() if size)
     _line("", f"{_bytes(sum(needs.tensors.values()))} of tensors a rank: {listed}")
     if problem := shortage(spec, needs):
-        console.warn(problem)
+        console.warn(f"{problem}. {way_to_fit(spec)[0]}")
 
 
 def _idle_advice(spec: RunSpec, dp: int) -> str | None:
@@ -250,7 +250,7 @@ class Progress(Listener):
             self._bar.stop()
 
 
-def show_summary(spec: RunSpec, summary: Mapping[str, Any]) -> None:
+def show_summary(spec: RunSpec, summary: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
     # A reward is stored as a negative loss, so that the lowest is always the best.
     label, sign = ("val reward", -1) if spec.config.tuning.reward else ("val loss", 1)
     if summary["train_loss"] is not None and not spec.config.tuning.reward:
@@ -284,4 +284,7 @@ def show_summary(spec: RunSpec, summary: Mapping[str, Any]) -> None:
         )
         code = ["--model", spec.config.model.model] if spec.config.model.model else []
         code += ["--reward", *map(target_of, spec.reward_code)] if spec.reward_code else []
-        console.say(f"  {shlex.join(['samestep', 'train', '--out', str(spec.out), '--resume', *code])}")
+        # A resume chooses these afresh, and the user may have set them to make the run fit.
+        layout = [word for name in ("ranks", "tp") if name in flags for word in flag_words(name, flags[name])]
+        words = ["samestep", "train", "--out", str(spec.out), "--resume", *code, *layout]
+        console.say(f"  {shlex.join(words)}")

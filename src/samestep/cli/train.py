@@ -75,5 +75,5 @@ def main(argv: Sequence[str]) -> int:
             error.remedies = (retry("To go on once that is mended", out=out, resume=True),)
         raise
     if summary:
-        display.show_summary(spec.moved_to(Path(summary.get("moved_to", out))), summary)
+        display.show_summary(spec.moved_to(Path(summary.get("moved_to", out))), summary, flags)
     return 0

@@ -21,7 +21,7 @@ from samestep.models.kinds import KINDS
 from samestep.objectives.rewards import target_of
 from samestep.report.metrics import METRICS
 from samestep.run.data import Corpora, read_tokenizer, refuse_leaks
-from samestep.run.run_folder import CONFIG
+from samestep.run.run_folder import CONFIG, holds_run
 from samestep.run.spec import RunSpec
 from samestep.run.start import NOT_INHERITED, Notify, Start
 from samestep.run.stored import StoredRun, open_checkpoint, read_run_config, read_tokenizer_in
@@ -292,6 +292,11 @@ def _open_parent(path: Path) -> Manifest:
     """Open a checkpoint, or a run's newest."""
     checkpoint = next(iter(complete(path / CHECKPOINTS)), path)
     if not (checkpoint / MANIFEST).is_file() or not (checkpoint / CONFIG).is_file():
+        if checkpoint == path and holds_run(path):
+            raise UsageError(
+                f"{path} has no checkpoint to branch from. Start its recipe again with --config",
+                retry(**{"from": None, "config": path / CONFIG}),
+            )
         others = ", ".join(each.name for each in reversed(complete(path.parent)))
         remedy = f"That run has {others}" if others else "Give RUN/checkpoints/step-N"
         raise UsageError(

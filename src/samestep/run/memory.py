@@ -14,7 +14,7 @@ import torch
 
 from samestep.config.flags import TrainConfig
 from samestep.engine.module import blocks_of
-from samestep.errors import Remedy, RunError, UsageError, retry
+from samestep.errors import Remedy, RunError, UsageError, flag_words, retry
 from samestep.mesh import hardware, limits, shared_memory
 from samestep.mesh.rendezvous import current_job
 from samestep.mesh.tree import buffers_for, maximal_subtrees, split_evenly
@@ -152,11 +152,11 @@ def _saves_in_background(spec: RunSpec, trained: float) -> bool:
 def shortage(spec: RunSpec, needs: Estimate, allowance: float = 1) -> str | None:
     """What does not fit, if anything."""
     if spec.device == "cuda" and needs.rank > allowance * (there := hardware.gpu_memory()):
-        return f"a rank needs about {needs.rank / 1e9:,.1f} GB of memory, and a GPU has {there / 1e9:,.1f} GB. {REMEDY}"
+        return f"a rank needs about {needs.rank / 1e9:,.1f} GB of memory, and a GPU has {there / 1e9:,.1f} GB"
     if not hardware.imagined_gpu and needs.host > allowance * (there := limits.host_memory()):
         return (
             f"the ranks on this host need about {needs.host / 1e9:,.1f} GB of memory, and may use "
-            f"{there / 1e9:,.1f} GB. {REMEDY}; with --save-every 0, no checkpoint needs a copy"
+            f"{there / 1e9:,.1f} GB"
         )
     return None
 
@@ -174,30 +174,48 @@ def _lighter(spec: RunSpec) -> Iterator[dict[str, Any]]:
         yield {"micro_batch": spec.micro_batch >> halvings}
 
 
-def ways_to_fit(spec: RunSpec) -> list[Remedy]:
-    """The fewest of those changes with which the estimate fits, if any do."""
+def way_to_fit(spec: RunSpec) -> tuple[str, list[Remedy]]:
+    """Advice and a command, with the fewest of those changes that make the estimate fit; or what else to try."""
     changes: dict[str, Any] = {}
+    needs = estimate(spec)
     for change in _lighter(spec):
         changes |= change
         config = TrainConfig.of(spec.config.settings() | changes)
         lighter = replace(spec, config=config, ranks=changes.get("ranks", spec.ranks))
-        if not shortage(lighter, estimate(lighter)):
-            return [
-                retry(
-                    "To fit, as a new recipe" if "micro_batch" in changes else "To fit, with the same bits",
-                    **changes,
-                )
-            ]
-    return []
+        if not shortage(lighter, needs := estimate(lighter)):
+            return f"It would fit with {_spelled(changes)}", [_fitting_command(spec, changes)]
+    tried = f"Even {_spelled(changes)} would not be enough. " if changes else ""
+    options = ["a smaller model"]
+    if needs.tensors["activations"] == max(needs.tensors.values()):
+        options.append("a shorter --seq")
+    if spec.config.model.init and not spec.config.settings().get("lora"):
+        options.append("--lora")
+    if needs.tensors.get("saves"):
+        options.append("--save-every 0, with which no checkpoint needs a copy")
+    return f"{tried}Try {', or '.join(options)}", []
+
+
+def _spelled(changes: dict[str, Any]) -> str:
+    return " ".join(word for name, value in changes.items() for word in flag_words(name, value))
+
+
+def _fitting_command(spec: RunSpec, changes: dict[str, Any]) -> Remedy:
+    if "micro_batch" not in changes:
+        return retry("To fit, with the same bits", **changes)
+    if spec.resume and spec.first_step > 1:  # a resume would refuse another recipe
+        branch = {"resume": None, "from": spec.out, "out": f"{spec.out}-smaller"}
+        return retry("To fit, as a branch that keeps the progress", **branch, **changes)
+    return retry("To fit, as a new recipe", **changes)
 
 
 def require_room(spec: RunSpec, warn: Callable[[str], None]) -> None:
     """Refuse a run that cannot fit, and warn of one that may not."""
     needs = estimate(spec)
-    if problem := shortage(spec, needs, allowance=TOLERANCE):
-        raise UsageError(f"{problem}. --dry-run shows where it goes", *ways_to_fit(spec))
     if problem := shortage(spec, needs):
-        warn(problem)
+        advice, remedies = way_to_fit(spec)
+        if shortage(spec, needs, allowance=TOLERANCE):
+            raise UsageError(f"{problem}. {advice}. --dry-run shows where the memory goes", *remedies)
+        warn(f"{problem}. {advice}")
 
 
 @contextlib.contextmanager

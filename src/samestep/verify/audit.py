@@ -78,7 +78,7 @@ def audit(
     require_room(spec, warn)
     work = (spec, claims, chosen, done)
     stretches = replay_stretches(*work) if spec.ranks == 1 else launch(replay_stretches, spec.ranks, *work)[0]
-    return _conclude(str(run), stretches, changes, claims.doubt)
+    return _conclude(str(run), stretches, changes, claims.doubt, last)
 
 
 def _obstacle(settings: Settings, flags: Settings, claims: Claims) -> str | None:
@@ -118,7 +118,7 @@ def _spec(stored: StoredRun, flags: Settings, first: Stretch, notify: Notify) ->
         return spec
 
 
-def _conclude(run: str, stretches: list[Stretch], changes: Changes, doubt: str | None) -> Audit:
+def _conclude(run: str, stretches: list[Stretch], changes: Changes, doubt: str | None, steps: int) -> Audit:
     causes = [f"this is not the recipe that the run recorded: {describe(changes)}"] if changes else []
     if (last := stretches[-1]).verdict == "different":
         reason = "; ".join([f"at step {last.step}, {last.reason}", *causes])
@@ -130,4 +130,5 @@ def _conclude(run: str, stretches: list[Stretch], changes: Changes, doubt: str |
     if doubt:
         return Audit(run, "cannot tell", doubt, None, stretches)
     count = sum(each.stop - each.start for each in stretches)
-    return Audit(run, "same", f"{count_of(count, 'step')} replayed, bit for bit", None, stretches)
+    replayed = count_of(count, "step") if count == steps else f"{count} of the run's {steps} steps"
+    return Audit(run, "same", f"{replayed} replayed, bit for bit", None, stretches)
