@@ -34,7 +34,7 @@ CHECKS = [
     ("NCCL gives one hash under ZeRO and --tp", f"{RUNS}test_one_hash_over_nccl", 2),
     ("a run learns, and audit replays it", f"{RUNS}test_a_run_learns_and_audit_replays_it", 1),
     ("each optimizer has one hash", f"{RUNS}test_one_hash", 2),
-    ("fine-tuning and --model have one hash", MODELS.rstrip(":"), 3),
+    ("fine-tuning, DPO, GRPO and --model have one hash", MODELS.rstrip(":"), 3),
     ("Stepper, the Trainer and Lightning have one hash", "tests/stepper/test_cuda.py", 1),
     ("eqprop keeps its bits in graphs", f"{RUNS}test_the_equilibrium_solvers_keep_their_bits_in_graphs", 3),
     ("verify passes", f"{RUNS}test_verify_passes", 1),

@@ -50,3 +50,28 @@ def test_fine_tuning_a_model_of_transformers_on_conversations(gpus, run, tmp_pat
         (tmp_path / "moved", *flags, "--ranks 2 --zero 3 --stop-after 2"),
     )
     assert train(stopped.folder, "--resume --ranks 1").bits == alone.bits
+
+
+@pytest.mark.parametrize("objective", ["dpo", "grpo"])
+def test_post_training(gpus, run, tmp_path, objective):  # noqa: F811
+    pytest.importorskip("transformers")
+    (data := tmp_path / "data.csv").write_text(
+        "prompt,chosen,rejected\n" + "".join(f"ea {n},to,in\n" for n in range(20))
+    )
+    (tmp_path / "reward.py").write_text(
+        "def odd(completion_ids):\n    return [ids[0] % 2 for ids in completion_ids]\n"
+    )
+    reward = f"--reward {tmp_path}/reward.py:odd" if objective == "grpo" else ""
+    flags = (
+        data,
+        f"--objective {objective} --batch 4 --micro-batch 1 --steps 4 --lora 2",
+        reward,
+        "--init",
+        run.folder,
+    )
+    alone, stopped = side_by_side(
+        (tmp_path / "alone", *flags, "--ranks 1"),
+        (tmp_path / "moved", *flags, "--ranks 2 --zero 3 --stop-after 2"),
+    )
+    assert train(stopped.folder, reward, "--resume --ranks 1").bits == alone.bits
+    assert not any(row.get("logprob_gap") for row in alone.rows)
