@@ -112,7 +112,7 @@ def test_every_flag_exists(page):
 
 # Commands
 
-GUIDES = ["sweep", "fine-tune-from-csv", "out-of-memory", "check-a-run", "own-model"]
+GUIDES = ["sweep", "fine-tune-from-csv", "out-of-memory", "check-a-run", "own-model", "post-training"]
 RUNNABLE = [*sorted(ROOT.glob("docs/tutorials/*.md")), *(ROOT / f"docs/guides/{each}.md" for each in GUIDES)]
 # Bash runs the page, but asks the test to run `samestep`, since a fork need not import torch again.
 PRELUDE = r"""

@@ -93,3 +93,12 @@ def test_too_little_to_measure(run, tmp_path, corpus):
     unsplit = train(tmp_path / "run", corpus, TINY, "--val-tokens 0 --ranks 1")
     assert "no validation split" in command("eval", unsplit.folder).err
     assert "holds no model" in command("eval", tmp_path).err
+
+
+def test_a_baseline_is_what_a_new_run_measures_at_step_0(run, corpus, tmp_path):
+    (other := tmp_path / "other.txt").write_text(corpus.read_text()[::-1])
+    tuned = train(tmp_path / "tuned", other, "--steps 1 --eval-batches 0 --ranks 1 --init", run.folder)
+    first = tuned.rows[0]
+    assert first["step"] == 0 and first["val_loss"] == tuned.summary["first_val_loss"]
+    assert measure(run.folder, other, "--held-out")["loss"] == first["val_loss"]
+    assert first["val_loss"] > run.summary["val_loss"]

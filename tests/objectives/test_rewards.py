@@ -29,7 +29,7 @@ def reward(folder, source, name="reward.py"):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_new_model_learns_a_task_and_fails_it_with_the_advantages_flipped(tmp_path, prompts, sign):
     """Odd prompts want a high byte next, and even ones a low one. Guessing gets a half."""
-    source = "def score(completion_ids, kind):\n"
+    source = "def score(completion_ids, kind):\n    print('hello')\n"
     source += "    return [(ids[0] >= 128) == (each == '1') for ids, each in zip(completion_ids, kind)]\n"
     code, plain = reward(tmp_path, source), grpo.advantages_of
 
@@ -60,12 +60,19 @@ def test_a_new_model_learns_a_task_and_fails_it_with_the_advantages_flipped(tmp_
         ),
         ("return [time.monotonic()] * 4", "answered differently"),
         ("time.sleep(100)", "has not answered within 4 s"),
+        ("re.match('(a+)+b', 'a' * 99)", "has not answered within 1 s"),
     ],
 )
 def test_a_faulty_reward_loses_no_step_and_may_be_mended(tmp_path, prompts, fault, words):
-    source = "import random, time\n\ndef score(completion_ids, trainer_state, **kwargs):\n"
+    source = "import random, re, time\n\ndef score(completion_ids, trainer_state, **kwargs):\n"
     source += f"    if trainer_state.global_step == 2:\n        {fault}\n" + GOOD.splitlines()[1]
-    ranks = "--ranks 2 --timeout 8" if "sleep" in fault else "--ranks 1"
+    ranks = (
+        "--ranks 2 --timeout 8"
+        if "sleep" in fault
+        else "--ranks 1 --timeout 2"
+        if "match" in fault
+        else "--ranks 1"
+    )
     failed = command("train", prompts, NEW, reward(tmp_path, source), ranks, "--out", tmp_path / "run")
     assert failed.status == 1 and "Traceback" not in failed.err and "Step 2 is saved" in failed.err
     assert re.search(words, failed.err), failed.err

@@ -25,7 +25,14 @@ _LIBRARIES = tuple(
 def split_target(target: str, flag: str = "--model") -> tuple[Path, str]:
     file, _, name = target.rpartition(":")
     if not file or not name.isidentifier():
-        raise UsageError(f"{flag} takes FILE.py:NAME, a file and a class or function in it, not {target}")
+        hint = (
+            ". Name the corpus before this flag"
+            if os.path.exists(target) and not target.endswith(".py")
+            else ""
+        )
+        raise UsageError(
+            f"{flag} takes FILE.py:NAME, a file and a class or function in it, not {target}{hint}"
+        )
     path = Path(os.path.abspath(os.path.expanduser(file)))
     if not path.is_file():
         raise UsageError(f"{flag} {target}: there is no file {path}")

@@ -11,7 +11,9 @@ import math
 import os
 import re
 import signal
+import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -100,14 +102,15 @@ class Rewards:
         for target in map(target_of, code):
             name = target.rpartition(":")[2]
             name += f"#{len(self.functions) + 1}" if name in self.functions else ""
-            self.functions[name] = user_code.load(target, user_code.fingerprint(target, FLAG), FLAG)
+            with _printing_aside():
+                self.functions[name] = user_code.load(target, user_code.fingerprint(target, FLAG), FLAG)
         self._runner = asyncio.Runner()  # one loop for all calls, since a client may be bound to it
         self._busy = ""
 
     def answer(self, questions: Sequence[Question], steps_taken: int) -> list[Answer]:
         """Ask everything twice, in two orders and with two seeds, since a replay must get the same answers."""
         try:
-            with _time_limit(self.seconds), noise.undisturbed(noise.CPU):
+            with _time_limit(self.seconds), noise.undisturbed(noise.CPU), _printing_aside():
                 first = [self._ask(each, steps_taken, seed=0) for each in questions]
                 second = [self._ask(each, steps_taken, seed=1) for each in reversed(questions)][::-1]
         except _Hung:
@@ -143,9 +146,10 @@ class Rewards:
     def _call(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         try:
             parameters = inspect.signature(function).parameters
-            if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
-                arguments = {name: value for name, value in arguments.items() if name in parameters}
-            found = function(**arguments)
+            takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+            found = function(
+                **{name: arguments[name] for name in arguments if takes_all or name in parameters}
+            )
             found = self._runner.run(found) if inspect.iscoroutine(found) else found
             found = list(found) if isinstance(found, Iterator) else found
             return _plain(found)
@@ -153,7 +157,7 @@ class Rewards:
             frames = traceback.extract_tb(error.__traceback__)[1:]
             theirs = [each for each in frames if f"{os.sep}lib{os.sep}python" not in each.filename] or frames
             place = f" at {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
-            hint = "" if frames else f". It is given {', '.join(arguments) or 'only what it names'}"
+            hint = "" if frames else f". It may take {', '.join(arguments)}"
             raise RewardError(f"{self._busy} raised {type(error).__name__}{place}: {error}{hint}") from error
 
     def _checked(self, found: Any, count: int) -> Scores:
@@ -184,6 +188,11 @@ def sum_of(scores: Mapping[str, Scores]) -> Scores:
     return [math.fsum(each) if each else None for each in applying]
 
 
+def _printing_aside() -> contextlib.AbstractContextManager[Any]:
+    """Rewards often print, and the command's own output may be JSON."""
+    return contextlib.redirect_stdout(sys.stderr)
+
+
 @contextlib.contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
     """Interrupt the block with `_Hung`. Rewards use SIGALRM themselves, so they keep it, and the main thread."""
@@ -192,7 +201,7 @@ def _time_limit(seconds: float) -> Iterator[None]:
         return
 
     def interrupt(*_: object) -> None:
-        if not finished.is_set():
+        if not finished.is_set() and time.monotonic() >= deadline:
             raise _Hung
 
     def watch(thread: int) -> None:
@@ -201,12 +210,16 @@ def _time_limit(seconds: float) -> Iterator[None]:
             signal.pthread_kill(thread, signal.SIGVTALRM)
             patience = 0.1  # again and again, since a bare `except` may swallow it
 
-    finished, before = threading.Event(), signal.signal(signal.SIGVTALRM, interrupt)
+    finished, deadline = threading.Event(), time.monotonic() + seconds
+    before = signal.signal(signal.SIGVTALRM, interrupt)
+    # The thread wakes a reward that waits. One that holds the GIL, as a regular expression does, needs the timer.
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, 0.1)
     watcher = threading.Thread(target=watch, args=[threading.get_ident()], daemon=True)
     watcher.start()
     try:
         yield
     finally:
         finished.set()
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         watcher.join()
         signal.signal(signal.SIGVTALRM, before)

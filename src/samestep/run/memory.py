@@ -15,6 +15,7 @@ import torch
 from samestep.config.flags import TrainConfig
 from samestep.engine.module import blocks_of
 from samestep.errors import Remedy, RunError, UsageError, flag_words, retry
+from samestep.generate.corpus import PromptCorpus
 from samestep.mesh import hardware, limits, shared_memory
 from samestep.mesh.rendezvous import current_job
 from samestep.mesh.tree import buffers_for, maximal_subtrees, split_evenly
@@ -131,11 +132,21 @@ def _local_gradients(
 
 
 def _activations(spec: RunSpec) -> int:
-    settings, tokens = spec.config.settings(), spec.micro_batch * spec.config.tuning.rows * spec.model.seq
+    settings, tokens = spec.config.settings(), spec.micro_batch * _tokens_of_an_example(spec)
     training = spec.model.activations(tokens, settings, spec.device)
     # Validation keeps nothing for a backward pass, but may take more tokens at once.
     validating = spec.model.activations(max(tokens, EVAL_TOKENS), settings | {"recompute": True}, spec.device)
     return max(training, validating // 2 * bool(spec.data.validation))
+
+
+def _tokens_of_an_example(spec: RunSpec) -> int:
+    """Of a sequence, a pair, or a prompt with its completions."""
+    tuning, seq = spec.config.tuning, spec.model.seq
+    if not isinstance(spec.corpus, PromptCorpus):
+        return tuning.rows * seq
+    prompt = int(spec.corpus.lengths.max()) + 1
+    copies = 1 if spec.model.tuned else tuning.rows  # ours computes the prompt once
+    return copies * prompt + tuning.rows * min(tuning.max_new_tokens, seq - prompt)
 
 
 def _saves_in_background(spec: RunSpec, trained: float) -> bool:

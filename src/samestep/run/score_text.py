@@ -106,7 +106,7 @@ def choose_text(
             raise UsageError(
                 f"{saved.name} has no validation split: it was trained on all of this", retry(held_out=None)
             )
-        notify("the model was not trained on this corpus, so this is the split that a new run would hold out")
+        notify("this is not the model's own corpus, so the split is the one that a new run would hold out")
         return _held_out(corpus, seq, seq, None)
     if len(corpus.tokens) < 2 and not config.reward:
         raise UsageError("the corpus has one token, which leaves none to predict; add text")
