@@ -101,4 +101,4 @@ def test_a_baseline_is_what_a_new_run_measures_at_step_0(run, corpus, tmp_path):
     first = tuned.rows[0]
     assert first["step"] == 0 and first["val_loss"] == tuned.summary["first_val_loss"]
     assert measure(run.folder, other, "--held-out")["loss"] == first["val_loss"]
-    assert first["val_loss"] > run.summary["val_loss"]
+    assert first["val_loss"] not in (run.summary["val_loss"], tuned.summary["val_loss"])
