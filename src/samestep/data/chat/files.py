@@ -68,7 +68,8 @@ def parsed_in(
     """Each record's place, and what `parse` makes of it. `fields` is --fields."""
     if source.kind in ("text", "tokens"):
         raise UsageError(
-            f"{source.path} holds no records, as a .jsonl or .csv file does, and a run trains on conversations or on text, not both"
+            f"{source.path} holds no records, as a .jsonl or .csv file does, "
+            "and a run trains on conversations or on text, not both"
         )
     mapping = parse_mapping(fields)
     unseen, record = {column for name, column in mapping if name != METADATA}, None
