@@ -33,8 +33,13 @@ class Head:
         return self._joined([self.ops.linear(x, weight) for weight in self.weights])
 
     def log_probs(self, x: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
-        """`Ops.log_probs` of `logits`, chunk by chunk. The backward pass computes the logits again."""
+        """`Ops.log_probs` of `logits`, chunk by chunk. Of several chunks, the backward pass computes the logits again."""
+        if self.slices.count == 1 and len(x) <= self._rows_in_a_chunk(x):
+            return self.ops.log_probs(self.logits(x), targets, temperature)
         return _LogProbs.apply(self, temperature, targets, x, *self.weights)
+
+    def _rows_in_a_chunk(self, x: Tensor) -> int:
+        return max(1, CHUNK_ELEMENTS["cpu" if x.is_cpu else "cuda"] // self.vocab_size)
 
     def _joined(self, held: list[Tensor]) -> Tensor:
         if self.slices.count == 1:
@@ -51,7 +56,7 @@ class _LogProbs(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(targets, x, *weights)
         ctx.head, ctx.temperature = replace(head, weights=()), temperature
-        ctx.rows = max(1, CHUNK_ELEMENTS["cpu" if x.is_cpu else "cuda"] // head.vocab_size)
+        ctx.rows = head._rows_in_a_chunk(x)
         chunks = zip(x.split(ctx.rows), targets.split(ctx.rows), strict=True)
         return torch.cat([head.ops.log_probs(head.logits(rows), ids, temperature) for rows, ids in chunks])
 
