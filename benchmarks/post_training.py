@@ -2,14 +2,15 @@
 
     python benchmarks/post_training.py [dpo] [grpo] [--steps N]
 
-All have the same cores, adapters and batch, in fp32. TRL recomputes no activations, and is tried with small and with
-large micro-batches. Speed leaves out the first step. Memory is the peak of all processes together, with shared pages
+All have the same cores, adapters and batch, in fp32. TRL recomputes no activations, and is tried with two sizes of
+micro-batch. Speed leaves out the first step. Memory is the peak of all processes together, with shared pages
 counted once.
 """
 
 import argparse
 import contextlib
 import json
+import math
 import os
 import statistics
 import sys
@@ -21,6 +22,7 @@ from pydoc_data.topics import topics
 import psutil
 
 MODEL, RANK, GENERATIONS, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 8, 32
+CORES = len(os.sched_getaffinity(0))
 # The words of each pair's prompt, chosen reply and rejected reply.
 PAIRS = [
     (8, 12, 30),
@@ -39,7 +41,7 @@ SUBJECTS = [
     "two rival bakers in a small town",
 ]
 # For each objective, the rows in TRL's step, and its micro-batches to try.
-ROWS = {"dpo": (len(PAIRS), (1, 8)), "grpo": (len(SUBJECTS) * GENERATIONS, (8, 32))}
+ROWS = {"dpo": (len(PAIRS), (1, 2)), "grpo": (len(SUBJECTS) * GENERATIONS, (8, 32))}
 
 
 def reward(completion_ids, **kwargs):
@@ -63,22 +65,18 @@ def records(objective: str) -> list[dict]:
     ]
 
 
-def ours(objective: str, steps: int, folder: Path) -> list[tuple[float, float]]:
+def ours(objective: str, steps: int, folder: Path, ranks: int) -> list[tuple[float, float]]:
     """Each step's seconds, and for GRPO its new tokens."""
-    import samestep
+    from samestep.cli.main import main
 
-    flags = {
-        "objective": objective,
-        "init": MODEL,
-        "lora": RANK,
-        "steps": steps,
-        "val_tokens": 0,
-        "bf16": False,
-    }
+    data, out = folder / "data.jsonl", folder / "run"
+    data.write_text("".join(json.dumps(record) + "\n" for record in records(objective)))
+    flags = f"--objective {objective} --init {MODEL} --lora {RANK} --batch {len(records(objective))} --steps {steps}"
+    flags += f" --val-tokens 0 --no-bf16 --device cpu --ranks {ranks} --threads {CORES // ranks}"
     if objective == "grpo":
-        flags |= {"reward": [f"{__file__}:reward"], "generations": GENERATIONS, "max_new_tokens": NEW_TOKENS}
-    samestep.train(data := records(objective), batch=len(data), device="cpu", out=folder / "run", **flags)
-    rows = map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines())
+        flags += f" --reward {__file__}:reward --generations {GENERATIONS} --max-new-tokens {NEW_TOKENS}"
+    assert main(["train", str(data), *flags.split(), "--out", str(out)]) == 0
+    rows = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
     return [(row["targets"] / row["tokens_per_second"], row["targets"]) for row in rows]
 
 
@@ -89,7 +87,7 @@ def theirs(objective: str, steps: int, folder: Path, micro_batch: int) -> list[t
     import transformers
     import trl
 
-    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    torch.set_num_threads(CORES)
     seconds, rows = [], ROWS[objective][0]
 
     class Clock(transformers.TrainerCallback):
@@ -132,10 +130,10 @@ def theirs(objective: str, steps: int, folder: Path, micro_batch: int) -> list[t
     return list(zip(seconds, lengths, strict=False))
 
 
-def measure(objective: str, steps: int, micro_batch: int) -> tuple[float, float, int]:
+def measure(objective: str, steps: int, who: str, setting: int) -> tuple[float, float, int]:
     """One contender in a process of its own: a step's seconds and new tokens, and the peak of memory."""
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
-        flags = [objective, "--steps", str(steps), "--be", str(micro_batch), "--folder", folder]
+        flags = [objective, "--steps", str(steps), "--be", who, str(setting), "--folder", folder]
         process, peak = psutil.Popen([sys.executable, __file__, *flags], stdout=log, stderr=log), 0
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
@@ -149,33 +147,32 @@ def measure(objective: str, steps: int, micro_batch: int) -> tuple[float, float,
 
 
 def compare(objective: str, steps: int) -> None:
-    figures = {}
-    for micro_batch in (0, *ROWS[objective][1]):
-        seconds, tokens, peak = measure(objective, steps, micro_batch)
-        name = f"TRL, micro-batches of {micro_batch}" if micro_batch else "samestep"
-        drawn = f", {tokens:,.0f} new tokens" if objective == "grpo" else ""
-        print(f"{objective:5}{name:26}{seconds:6.2f} s a step, {peak / 1e9:.2f} GB{drawn}", flush=True)
-        figures[name] = seconds / (tokens if objective == "grpo" else 1), peak
-    (seconds, peak), (best_seconds, least) = (
-        figures.pop("samestep"),
-        map(min, zip(*figures.values(), strict=True)),
-    )
-    print(
-        f"{best_seconds / seconds:.2f}× as fast as TRL's fastest, in {peak / least:.2f}× the memory of its leanest"
-    )
+    contenders = {f"TRL, micro-batches of {size}": ("theirs", size) for size in ROWS[objective][1]}
+    contenders |= {f"samestep, --ranks {ranks}": ("ours", ranks) for ranks in (CORES, 1)}
+    fastest = leanest = math.inf  # of TRL's
+    for name, (who, setting) in contenders.items():
+        seconds, tokens, peak = measure(objective, steps, who, setting)
+        line = f"{objective:5}{name:26}{seconds:6.2f} s a step, {peak / 1e9:.2f} GB"
+        if objective == "grpo":
+            line, seconds = f"{line}, {tokens:,.0f} new tokens", seconds / tokens
+        if who == "theirs":
+            fastest, leanest = min(fastest, seconds), min(leanest, peak)
+        else:
+            line += f": {fastest / seconds:.2f}× as fast as TRL's best, in {peak / leanest:.2f}× its memory"
+        print(line, flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("objectives", nargs="*", default=list(ROWS), help="dpo, grpo or both")
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--be", type=int, help=argparse.SUPPRESS)  # TRL's micro-batch, or 0 for samestep
+    parser.add_argument("--be", nargs=2, help=argparse.SUPPRESS)  # who, and our ranks or TRL's micro-batch
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     for each in options.objectives:
         if options.be is None:
             compare(each, options.steps)
         else:
-            work = (each, options.steps, options.folder)
-            timed = theirs(*work, options.be) if options.be else ours(*work)
+            contender = ours if options.be[0] == "ours" else theirs
+            timed = contender(each, options.steps, options.folder, int(options.be[1]))
             (options.folder / "steps.json").write_text(json.dumps(timed))

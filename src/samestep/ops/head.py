@@ -33,7 +33,7 @@ class Head:
         return self._joined([self.ops.linear(x, weight) for weight in self.weights])
 
     def log_probs(self, x: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
-        """`Ops.log_probs` of `logits`, chunk by chunk. Of several chunks, the backward pass computes the logits again."""
+        """`Ops.log_probs` of `logits`, chunk by chunk. The backward pass computes several chunks again."""
         if self.slices.count == 1 and len(x) <= self._rows_in_a_chunk(x):
             return self.ops.log_probs(self.logits(x), targets, temperature)
         return _LogProbs.apply(self, temperature, targets, x, *self.weights)
