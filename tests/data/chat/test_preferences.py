@@ -78,6 +78,7 @@ def test_two_whole_texts_part_where_trl_parts_them():
     [
         ({"prompt": "Hi", "completion": "Ho"}, "has no chosen"),
         ({"question": "Hi", "chosen": "I do", "rejected": "I do not"}, "--fields prompt=question"),
+        ({"prompt": None, "chosen": "I do", "rejected": "I do not"}, "has no prompt"),
         ({"prompt": "Something else", **WHOLE}, "prompt would not reach the model"),
         (
             {"prompt": [ASK], "chosen": [GOOD], "rejected": [ASK]},

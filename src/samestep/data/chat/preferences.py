@@ -39,7 +39,7 @@ def parse_pair(record: Any, mapping: Sequence[tuple[str, str]] = ()) -> Pair:
         sides, raw = [side[len(prompt) :] for side in sides], False
     elif found := take_prompt(fields):
         prompt, raw = found[0], found[1] and are_texts
-    elif are_texts and (text := _shared_text(*values)) and not prompt_column(fields):
+    elif are_texts and (text := _shared_text(*values)) and not prompt_column(record):
         prompt, raw, only_raw = [Message("user", text)], True, True
         sides = [side_of(value[len(text) :], "a reply", "assistant") for value in values]
     else:
