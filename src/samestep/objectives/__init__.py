@@ -1,1 +1,1 @@
-"""What a step minimises. An objective is chosen apart from the model: see `choose.py`."""
+"""What a step minimises. An objective is chosen apart from the model, in `run/assemble.py`."""

@@ -1,4 +1,4 @@
-"""The command's objectives, by the value of `--rule`. `models/kinds.py` says which kinds of model each can train."""
+"""The cross-entropy's gradient, by each `--rule`. `models/kinds.py` says which kinds of model each can train."""
 
 from collections.abc import Callable
 from typing import Any
