@@ -4,6 +4,7 @@ import signal
 
 import pytest
 from helpers import at, command, train
+from models.support import EXAMPLES
 
 
 def recipe(files, objective, family, more):
@@ -64,3 +65,27 @@ def test_kernels_that_round_by_the_batch_give_one_hash_too(files, tmp_path):
     flags = [*recipe(files, "grpo", "Llama", "--ops reference --steps 2"), rewards(files, "grpo")]
     one, three = (train(tmp_path / str(ranks), *flags, f"--ranks {ranks}") for ranks in (1, 3))
     assert one.bits == three.bits
+
+
+def test_a_users_module_under_grpo(files, tmp_path):
+    flags = [
+        files / "grpo.jsonl",
+        "--model",
+        [f"{EXAMPLES}/sliding_attention.py:Net"],
+        rewards(files, "grpo"),
+    ]
+    flags.append("--objective grpo --chat-template plain --steps 2 --batch 3 --max-new-tokens 5 --kl 0.1")
+    assert (
+        train(tmp_path / "a", *flags, "--ranks 1").bits
+        == train(tmp_path / "b", *flags, "--ranks 2 --zero 3").bits
+    )
+
+
+def test_a_branch_keeps_its_parents_reference(files, tmp_path):
+    parent = train(tmp_path / "parent", *recipe(files, "dpo", "Llama", "--ranks 2 --stop-after 2"))
+    branch = train(tmp_path / "branch", "--from", parent.folder, "--dpo-beta 0.3 --micro-batch 2 --ranks 1")
+    assert branch.rows[-1]["margin"] != 0
+    again = train(tmp_path / "again", "--config", branch.folder / "config.toml", "--ranks 2 --zero 3")
+    assert again.summary["weights_sha256"] == branch.summary["weights_sha256"]
+    refused = command("train", "--from", parent.folder, "--objective cross-entropy --out", tmp_path / "other")
+    assert refused.status == 2 and "--objective was dpo" in refused.err

@@ -145,3 +145,21 @@ def test_a_changed_column_is_another_corpus(tmp_path, prompts):
 def test_refusals(tmp_path, prompts, flags, words):
     refused = command("train", prompts, NEW, reward(tmp_path, GOOD), flags, "--out", tmp_path / "run")
     assert refused.status == 2 and re.search(words, refused.err) and not (tmp_path / "run").exists()
+
+
+def test_a_reward_that_fails_in_the_last_validation(tmp_path, prompts):
+    flags = (prompts, NEW, "--val-tokens 9 --ranks 1")
+    faulty = reward(
+        tmp_path, GOOD.replace("ids[0]", "completion_ids[1][0] * 0 + ids[0]")
+    )  # it has one completion
+    assert "Step 3 is saved" in command("train", *flags, faulty, "--out", tmp_path / "run").err
+    resumed = train(tmp_path / "run", code := reward(tmp_path, GOOD), "--resume --ranks 1")
+    assert resumed.bits[:2] == train(tmp_path / "undisturbed", *flags, code).bits[:2]
+    assert [row["step"] for row in resumed.rows] == [1, 2, 3] and resumed.summary["best_step"] == 3
+
+
+def test_a_branch_cannot_turn_the_kl_term_on(tmp_path, prompts):
+    code = reward(tmp_path, GOOD)
+    run = train(tmp_path / "run", prompts, NEW, code, "--ranks 1 --stop-after 1")
+    refused = command("train", "--from", run.folder, code, "--kl 0.1 --out", tmp_path / "branch")
+    assert refused.status == 2 and "has not kept its first weights" in refused.err
