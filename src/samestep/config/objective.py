@@ -13,6 +13,11 @@ FLAGS = {
 }
 
 
+def identity_of(stored: str) -> str:
+    """A stored reward's NAME@HASH, which is the same wherever its file lies."""
+    return stored.rpartition(":")[2]
+
+
 @dataclass(frozen=True)
 class ObjectiveConfig:
     """What the model learns from."""

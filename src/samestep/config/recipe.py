@@ -6,6 +6,7 @@ from typing import Any
 
 from samestep.config.file import Record
 from samestep.config.flags import Settings, TrainConfig, with_role
+from samestep.config.objective import identity_of
 from samestep.config.resolve import unused_in
 from samestep.errors import flag
 from samestep.ops import portable
@@ -26,7 +27,7 @@ def recipe_of(config: TrainConfig, record: Record) -> Settings:
     recipe = {name: settings[name] for name in with_role("fixed", "recipe") if name not in left_out}
     recipe |= {"batch": config.step.sequences, "skip_steps": sorted(set(config.step.skip_steps))}
     if "reward" in recipe:
-        recipe["reward"] = [each.rpartition(":")[2] for each in config.tuning.reward]  # NAME@HASH
+        recipe["reward"] = [identity_of(each) for each in config.tuning.reward]
     if config.kernels.portable:
         del recipe["compile"]
         recipe["portable_version"] = portable.VERSION

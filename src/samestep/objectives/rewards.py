@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+from samestep.config.objective import identity_of
 from samestep.data.chat.fields import shown
 from samestep.engine import noise
 from samestep.errors import RunError, UsageError, count_of, retry
@@ -36,11 +37,6 @@ class RewardError(RunError):
 
 def target_of(stored: str) -> str:
     return re.sub(r"@[0-9a-f]{16}$", "", stored)
-
-
-def identity_of(stored: str) -> str:
-    """NAME@HASH, which is the same wherever the file lies."""
-    return stored.rpartition(":")[2]
 
 
 def pinned(named: Sequence[str], known: Sequence[str] = ()) -> tuple[str, ...]:

@@ -20,6 +20,7 @@ from samestep.run.run_folder import CONFIG
 from samestep.run.spec import RunSpec
 from samestep.run.speed import Speedometer
 from samestep.run.trainer import Trainer
+from samestep.run.validation import losses_by_source
 
 SAVE_SECONDS = 300
 MOST_SKIPPED_IN_A_ROW = 5
@@ -120,9 +121,7 @@ def _train(
     # A signal leaves no time to validate.
     if not validated and not stopped_by and trainer.validation:
         validated = trainer.evaluate()
-    val_losses = {
-        name.partition("/")[2]: validated[name] for name in validated if name.startswith("val_loss/")
-    }
+    val_losses = losses_by_source(validated)
     core, embedding = assemble.parameter_counts(spec.model)
     summary = {
         "step": trainer.steps_done,

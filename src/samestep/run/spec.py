@@ -11,6 +11,7 @@ from samestep.checkpoint.saved import SavedModel
 from samestep.config.file import Record
 from samestep.config.flags import Settings, TrainConfig
 from samestep.config.history import History, index_at
+from samestep.config.objective import identity_of
 from samestep.config.recipe import recipe_of
 from samestep.data.corpus import Corpus
 from samestep.data.mixture import Mixture
@@ -65,11 +66,7 @@ class RunSpec:
     def changed_rewards(self) -> list[str]:
         """The functions that stand in for others of their names, as they may in a replay."""
         pairs = zip(self.reward_code, self.config.tuning.reward, strict=True)
-        return [
-            rewards.target_of(now)
-            for now, was in pairs
-            if rewards.identity_of(now) != rewards.identity_of(was)
-        ]
+        return [rewards.target_of(now) for now, was in pairs if identity_of(now) != identity_of(was)]
 
     @property
     def micro_batch(self) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,11 @@ class Measured(NamedTuple):
     loss: float
     by_source: list[float]
     others: dict[str, float]  # the objective's own figures, such as the reward
+
+
+def losses_by_source(figures: Mapping[str, float]) -> dict[str, float]:
+    """Each source's loss, from figures under their names in metrics.jsonl. A lone source has none."""
+    return {name.partition("/")[2]: figures[name] for name in figures if name.startswith("val_loss/")}
 
 
 def rows_in_a_pass(micro_batch_tokens: int, seq: int) -> int:
@@ -52,9 +57,8 @@ def means(measure: Measure, sources: Sequence[Sized], limit: int = 0) -> Measure
 
     With a `limit`, that many evenly spaced rows of each source stand for all of it.
     """
-    found: dict[
-        str, list[tuple[float, float]]
-    ] = {}  # for each source, its mean and the count that it stands for
+    # For each source, its mean and the count that it stands for.
+    found: dict[str, list[tuple[float, float]]] = {}
     for source in sources:
         rows = min(limit or len(source), len(source))
         for name, (total, count) in measure(source, np.arange(rows) * len(source) // rows).items():

@@ -21,6 +21,7 @@ from samestep.report.metrics import finite
 from samestep.run.job import connect_for
 from samestep.run.spec import RunSpec
 from samestep.run.trainer import Trainer
+from samestep.run.validation import losses_by_source
 from samestep.verify.claims import Claims
 from samestep.verify.diff import NOT_BITS
 
@@ -193,9 +194,7 @@ class Auditor:
     def _evaluate(self, step: int, batches: int) -> list[dict[str, Any]]:
         """The figures that an honest log or summary may have, under their names there. `step` is the cache's key."""
         figures = self.trainer.evaluate(batches)
-        by_source = {
-            name.partition("/")[2]: figures[name] for name in figures if name.startswith("val_loss/")
-        }
+        by_source = losses_by_source(figures)
         means = [figures["val_loss"]]
         if by_source:  # release 30bf384 weighted the sources by their rows, and not by their targets
             rows = {source.name: len(source) for source in self.trainer.validation}
